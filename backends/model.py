@@ -1,0 +1,71 @@
+"""A compiled graph as users call it."""
+
+import threading
+from pathlib import Path
+from typing import Any, Self
+
+from texeltwin.backends.registry import Target, open_backend
+from texeltwin.reference.dtypes import Array
+from texeltwin.reference.errors import Error
+from texeltwin.reference.graph import Graph
+from texeltwin.reference.inputs import as_arguments
+from texeltwin.reference.protocol import Options, Program
+from texeltwin.reference.rewrite import in_precision
+
+
+class Model:
+    """Call it with arrays or tensors. It gives a tuple of NumPy arrays that the caller owns."""
+
+    def __init__(self, graph: Graph, program: Program, device: str) -> None:
+        self.device = device
+        self._inputs, self._replaced = graph.inputs, graph.replaced_dtypes
+        self._program: Program | None = program
+        self._lock = threading.Lock()
+
+    @property
+    def program(self) -> Program:
+        if self._program is None:
+            raise Error("the model is closed")
+        return self._program
+
+    def __call__(self, *inputs: Any) -> tuple[Array, ...]:
+        arguments = as_arguments(self._inputs, inputs, self._replaced)
+        with self._lock:
+            return tuple(self.program.run(arguments))
+
+    def reset(self) -> None:
+        """Put the state back to its start."""
+        with self._lock:
+            self.program.reset()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._program is not None:
+                self._program.close()
+                self._program = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def compile(  # noqa: A001
+    graph: Graph,
+    backend: str = "vulkan",
+    *,
+    precision: str | None = None,
+    storage: str | None = None,
+    packed_dim: int | None = None,
+    device: int | str | None = None,
+    shaders: str | Path | None = None,
+) -> Model:
+    """Build a graph once, to run at any shape within its bounds."""
+    if not isinstance(graph, Graph):
+        raise Error(f"expected a graph from from_torch or load, not {type(graph).__name__}")
+    options = Options(storage=storage, packed_dim=packed_dim)
+    runnable = in_precision(graph, precision)
+    runnable.bounds  # noqa: B018  Validates it, so that every backend refuses the same graphs.
+    opened = open_backend(Target(backend, device, Path(shaders) if shaders else None))
+    return Model(graph, opened.compile(runnable, options), opened.description)

@@ -1,0 +1,40 @@
+"""The NumPy twin as a backend."""
+
+import numpy as np
+
+from texeltwin.reference.dtypes import Array
+from texeltwin.reference.graph import Graph
+from texeltwin.reference.interpreter import Values, evaluate, walk
+from texeltwin.reference.protocol import Arguments, Options
+
+
+class ReferenceProgram:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._state: dict[str, Array] = {}
+        self.reset()
+
+    def run(self, arguments: Arguments) -> list[Array]:
+        metas = self._graph.infer(arguments)
+        values: Values[Array] = Values(self._graph, arguments, np.asarray)
+        values.update(self._state)
+        outputs, state = walk(self._graph, metas, values, evaluate)
+        # Either may be a view of the caller's input or of a constant.
+        self._state = {name: array.copy() for name, array in state.items()}
+        return [array.copy() for array in outputs]
+
+    def reset(self) -> None:
+        self._state = {state.name: state.start for state in self._graph.states}
+
+    def close(self) -> None:
+        self._state = {}
+
+
+class ReferenceBackend:
+    description = "the NumPy reference"
+
+    def compile(self, graph: Graph, options: Options) -> ReferenceProgram:
+        return ReferenceProgram(graph)
+
+    def close(self) -> None:
+        pass

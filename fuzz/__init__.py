@@ -1,0 +1,1 @@
+"""Strategies, the judge and campaigns."""

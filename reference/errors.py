@@ -1,0 +1,26 @@
+"""The errors that a user can cause."""
+
+
+class Error(Exception):
+    """Bad input, bad usage, or a machine that cannot do what was asked."""
+
+
+class UnsupportedError(Error):
+    """The graph is valid, but uses something that this backend or importer lacks."""
+
+
+class DataError(Error):
+    """The values in a tensor are invalid for an op, such as an index out of range."""
+
+
+class DeviceError(Error):
+    """There is no usable Vulkan device, or the one in use failed."""
+
+
+class DeviceLostError(DeviceError):
+    """The driver gave up on the device while it was running our commands."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Error(message)

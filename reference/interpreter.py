@@ -1,0 +1,77 @@
+"""Runs a graph in NumPy, for its values alone or for its values with their bounds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from texeltwin.reference.dtypes import FLOATS, Array, Scalar, narrow, widen
+from texeltwin.reference.errors import DataError
+from texeltwin.reference.estimate import Estimate
+from texeltwin.reference.graph import Graph, Metas, Node
+from texeltwin.reference.ops import OPS
+
+T = TypeVar("T")
+
+
+def literal(number: Scalar, dtype: str) -> Array:
+    """A plain number as an operand. Beside fp16 tensors it keeps fp32 precision, as in PyTorch."""
+    return narrow(np.asarray(number), "float32" if dtype in FLOATS else dtype)
+
+
+def _operands(
+    node: Node, metas: Metas, values: Mapping[str, T], wrap: Callable[[Array], T]
+) -> list[T | None]:
+    def operand(x: Any) -> T | None:
+        if isinstance(x, str):
+            if not isinstance(metas[x], int):
+                return values[x]
+            x = metas[x]
+        return None if x is None else wrap(literal(x, node.working_dtype(metas)))
+
+    return [operand(x) for x in node.inputs]
+
+
+def evaluate(node: Node, metas: Metas, values: Mapping[str, Array]) -> Array:
+    """The node's result, computed in float64 and stored in its dtype."""
+    op = OPS[node.op]
+    operands = _operands(node, metas, values, np.asarray)
+    if not op.moves:
+        operands = [x if x is None else widen(x) for x in operands]
+    try:
+        with np.errstate(all="ignore"):
+            result = op.value(*operands, **node.attrs_in(metas))
+    except DataError as error:
+        raise DataError(f"{node.label}: {error}") from None
+    return narrow(result, metas[node.output].dtype)
+
+
+def estimate(node: Node, metas: Metas, values: Mapping[str, Estimate]) -> Estimate:
+    """The node's true result, and how far a correct device may be from it."""
+    operands = _operands(node, metas, values, Estimate.exact)
+    with np.errstate(all="ignore"):
+        return OPS[node.op].estimate(metas[node.output].dtype, *operands, **node.attrs_in(metas))
+
+
+class Values(dict[str, T]):
+    """The values of one run. Inputs and constants are wrapped only when a node reads them."""
+
+    def __init__(self, graph: Graph, arguments: Sequence[Any], wrap: Callable[[Array], T]) -> None:
+        self._given = {**graph.constants, **{x.name: a for x, a in zip(graph.inputs, arguments)}}
+        self._wrap = wrap
+
+    def __missing__(self, name: str) -> T:
+        self[name] = value = self._wrap(self._given[name])
+        return value
+
+
+def walk(
+    graph: Graph, metas: Metas, values: Values[T], step: Callable[[Node, Metas, Values[T]], T]
+) -> tuple[list[T], dict[str, T]]:
+    """Apply `step` to each node, dropping values as they die. Gives the outputs and next state."""
+    for node, dying in zip(graph.nodes, graph.last_uses):
+        if node.op in OPS:
+            values[node.output] = step(node, metas, values)
+        for name in dying:
+            values.pop(name, None)
+    return [values[x] for x in graph.outputs], {s.name: values[s.next] for s in graph.states}

@@ -1,0 +1,114 @@
+"""What an op must declare, and the registry of declarations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from texeltwin.reference.dtypes import Array, Shape
+from texeltwin.reference.errors import Error
+from texeltwin.reference.estimate import Estimate, stored
+
+
+class Meta(NamedTuple):
+    """A tensor without its data."""
+
+    shape: Shape
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Op:
+    """Each function takes the operands by position and the attributes by name."""
+
+    name: str
+    dtypes: tuple[str, ...]
+    # From Metas to a Meta. It rejects whatever `value` could not compute.
+    shape: Callable[..., Meta]
+    # From float64 or int64 arrays to the true result.
+    value: Callable[..., Array]
+    # From that result and the operands' Estimates to each element's error, before it is stored.
+    bound: Callable[..., Array]
+    # It only moves elements, so storing the result rounds nothing.
+    moves: bool = False
+
+    def estimate(self, dtype: str, *operands: Estimate | None, **attrs: Any) -> Estimate:
+        value = np.asarray(self.value(*(x and x.value for x in operands), **attrs))
+        error = np.asarray(self.bound(value, *operands, **attrs))
+        if self.moves:
+            return Estimate(value, error, all(x.given for x in operands if x))
+        return stored(value, error, dtype)
+
+
+OPS: dict[str, Op] = {}
+
+
+def declare(
+    name: str,
+    dtypes: tuple[str, ...],
+    shape: Callable[..., Meta],
+    value: Callable[..., Array],
+    bound: Callable[..., Array] | None = None,
+) -> None:
+    """Register an op. Without a bound it only moves elements, and their errors move with them."""
+
+    def moved(_: Array, *operands: Estimate, **attrs: Any) -> Array:
+        return value(*(x.error for x in operands), **attrs)
+
+    OPS[name] = Op(name, dtypes, shape, value, bound or moved, moves=bound is None)
+
+
+def fp32(name: str, *operands: Estimate | float | None, **attrs: Any) -> Estimate:
+    """One step of a formula computed in fp32, for ops whose bound is that of their formula."""
+    estimates = [
+        Estimate.exact(np.float32(x).item()) if isinstance(x, float) else x for x in operands
+    ]
+    return OPS[name].estimate("float32", *estimates, **attrs)
+
+
+def error_of(formula: Estimate, result: Array) -> Array:
+    """The error of a formula's steps, measured from the true result."""
+    return formula.error + distance(formula.value, result)
+
+
+def distance(a: Array, b: Array) -> Array:
+    """|a - b|: 0 between like infinities or NaNs, and infinite between unlike ones."""
+    gap: Array = np.abs(np.subtract(a, b, dtype=np.float64))
+    if not np.isnan(gap).any():
+        return gap
+    alike = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(alike, 0.0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def common_dtype(*operands: object) -> str:
+    """The one dtype of the tensors among the operands."""
+    dtypes = {x.dtype for x in operands if isinstance(x, Meta)}
+    if len(dtypes) != 1:
+        raise Error(f"needs tensors of one dtype, not {sorted(dtypes)}")
+    return dtypes.pop()
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise Error(f"cannot broadcast shapes {' and '.join(map(str, shapes))}") from None
+
+
+def check_dims(x: Meta, dims: Sequence[int]) -> None:
+    """Dims in a graph are never negative: importers normalize them."""
+    if len(set(dims)) < len(dims) or not all(0 <= dim < len(x.shape) for dim in dims):
+        raise Error(f"dims {tuple(dims)} are not distinct dims of shape {x.shape}")
+
+
+def check_rank(name: str, x: Meta, *ranks: int) -> None:
+    if len(x.shape) not in ranks:
+        raise Error(f"{name} must have rank {' or '.join(map(str, ranks))}, not shape {x.shape}")
+
+
+def with_size(shape: Shape, dim: int, *sizes: int) -> Shape:
+    """`shape` with one dim replaced by any number of dims."""
+    return (*shape[:dim], *sizes, *shape[dim + 1 :])

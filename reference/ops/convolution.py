@@ -1,0 +1,143 @@
+"""Convolution in one or two dims, with ATen's attributes. Sums accumulate in fp32."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from texeltwin.reference.dtypes import FLOATS, Array, Shape
+from texeltwin.reference.errors import Error, require
+from texeltwin.reference.estimate import Estimate, unjudged_where
+from texeltwin.reference.op import Meta, check_rank, common_dtype, declare
+from texeltwin.reference.ops.matrix import product_error
+from texeltwin.reference.ops.movement import pad
+
+
+def span(kernel: int, dilation: int) -> int:
+    return dilation * (kernel - 1) + 1
+
+
+def windows(padded: Array, kernel: Shape, stride: Shape, dilation: Shape) -> Array:
+    """A view of [..., H, W] as [..., output row, output column, kernel row, kernel column]."""
+    view: Array = sliding_window_view(padded, tuple(map(span, kernel, dilation)), axis=(-2, -1))
+    return view[..., :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+
+
+def _shape(
+    x: Meta,
+    weight: Meta,
+    bias: Meta | None,
+    *,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: int,
+) -> Meta:
+    check_rank("the input", x, 3, 4)
+    check_rank("the weight", weight, len(x.shape))
+    lengths = {len(attr) for attr in (stride, padding, dilation, output_padding)}
+    require(lengths == {len(x.shape) - 2}, "each attribute needs one entry per spatial dim")
+    positive = min(*stride, *dilation, *weight.shape, groups) > 0
+    require(positive and min(*padding, *output_padding) >= 0, "an attribute is out of range")
+    first, second, *kernel = weight.shape
+    inputs, outputs = (first, second * groups) if transposed else (second * groups, first)
+    if x.shape[1] != inputs or first % groups:
+        raise Error(f"shape {x.shape} does not suit a weight of {weight.shape} in {groups} groups")
+    if bias and bias.shape != (outputs,):
+        raise Error(f"a bias of shape {bias.shape} does not suit {outputs} channels")
+    spans = map(span, kernel, dilation)
+    sizes = [
+        (size - 1) * step - 2 * border + reach + extra
+        if transposed
+        else (size + 2 * border - reach) // step + 1
+        for size, step, border, reach, extra in zip(
+            x.shape[2:], stride, padding, spans, output_padding
+        )
+    ]
+    if min(*sizes, *x.shape[2:]) < 1:
+        raise Error(f"shape {x.shape} is too small for a kernel of {tuple(kernel)}")
+    return Meta((x.shape[0], outputs, *sizes), common_dtype(x, weight, bias))
+
+
+def _gathering(
+    x: Array, weight: Array, stride: Shape, padding: Shape, dilation: Shape, groups: int
+) -> Array:
+    border = (0, 0, *padding)
+    padded = pad(x, 0, before=border, after=border) if any(padding) else x
+    patches = windows(padded, weight.shape[2:], stride, dilation).transpose(0, 1, 4, 5, 2, 3)
+    batch, *_, height, width = patches.shape
+    columns = patches.reshape(batch, groups, weight[0].size, height * width)
+    result: Array = weight.reshape(groups, -1, weight[0].size) @ columns
+    return result.reshape(batch, len(weight), height, width)
+
+
+def _scattering(
+    x: Array,
+    weight: Array,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    groups: int,
+    extra: Shape,
+) -> Array:
+    batch, inputs, height, width = x.shape
+    outputs, kernel = weight.shape[1] * groups, weight.shape[2:]
+    rows = weight.reshape(groups, inputs // groups, -1).mT
+    stamps = rows @ x.reshape(batch, groups, inputs // groups, height * width)
+    stamps = stamps.reshape(batch, outputs, *kernel, height, width)
+    reach = list(map(span, (height, width), stride))
+    sizes = [n + span(k, d) - 1 + e for n, k, d, e in zip(reach, kernel, dilation, extra)]
+    canvas = np.zeros((batch, outputs, *sizes))
+    for row, column in np.ndindex(kernel):
+        corner = canvas[:, :, row * dilation[0] :, column * dilation[1] :]
+        corner[:, :, : reach[0] : stride[0], : reach[1] : stride[1]] += stamps[:, :, row, column]
+    return canvas[:, :, padding[0] : sizes[0] - padding[0], padding[1] : sizes[1] - padding[1]]
+
+
+def as_2d(attrs: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a 1-D convolution, for an input given a height of 1."""
+    neutral = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+    return attrs | {name: (value, *attrs[name]) for name, value in neutral.items()}
+
+
+def _products(x: Array, weight: Array, **attrs: Any) -> Array:
+    if x.ndim == 3:
+        return _products(x[:, :, None], weight[:, :, None], **as_2d(attrs))[:, :, 0]
+    shared = (x, weight, attrs["stride"], attrs["padding"], attrs["dilation"], attrs["groups"])
+    return (
+        _scattering(*shared, attrs["output_padding"])
+        if attrs["transposed"]
+        else _gathering(*shared)
+    )
+
+
+def _per_channel(bias: Array, x: Array) -> Array:
+    return bias.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def convolution(x: Array, weight: Array, bias: Array | None, **attrs: Any) -> Array:
+    result = _products(x, weight, **attrs)
+    return result if bias is None else result + _per_channel(bias, x)
+
+
+def _bound(
+    result: Array, x: Estimate, weight: Estimate, bias: Estimate | None, **attrs: Any
+) -> Array:
+    if bias:
+        bias = Estimate(_per_channel(bias.value, result), _per_channel(bias.error, result))
+    terms = x.value.shape[1] // attrs["groups"] * math.prod(weight.value.shape[2:])
+    error = product_error(functools.partial(_products, **attrs), x, weight, bias, terms)
+    wild = ~np.isfinite(weight.value + weight.error)
+    if wild.any() and (attrs["transposed"] or any(attrs["padding"])):
+        # PyTorch's own kernels disagree on whether such a weight times the padding is NaN.
+        touched = _products(np.ones(x.value.shape), np.where(wild, np.nan, 0.0), **attrs)
+        by_channel = np.isnan(touched).any(tuple(range(2, result.ndim)), keepdims=True)
+        error = unjudged_where(by_channel, error)
+    return error
+
+
+declare("convolution", FLOATS, _shape, convolution, _bound)

@@ -1,0 +1,100 @@
+"""Matrix products and attention. Float sums accumulate in fp32."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from texeltwin.reference.dtypes import FLOATS, NUMBERS, Array
+from texeltwin.reference.errors import Error, require
+from texeltwin.reference.estimate import ULP, Estimate, finite_size, summation_error, unjudged_where
+from texeltwin.reference.op import Meta, broadcast, common_dtype, declare, error_of, fp32
+from texeltwin.reference.ops.normalization import softmax
+
+
+def product_error(
+    product: Callable[[Array, Array], Array],
+    a: Estimate,
+    b: Estimate,
+    bias: Estimate | None,
+    terms: int,
+) -> Array:
+    """The error of `product`, which sums `terms` products into each element, plus a bias."""
+    size_a, size_b = finite_size(a.value), finite_size(b.value)
+    size = product(size_a, size_b)
+    error = np.zeros(size.shape)
+    if a.error.any():
+        error += product(finite_size(a.error), size_b + finite_size(b.error))
+    if b.error.any():
+        error += product(size_a, finite_size(b.error))
+    for x, other, reach in ((a, b, product), (b, a, lambda x, other: product(other, x))):
+        # An unjudged factor spoils its sums, and so does infinity times a factor of unsure sign.
+        if (unknown := x.error == np.inf).any():
+            error = unjudged_where(reach(unknown * 1.0, np.ones(other.value.shape)) > 0, error)
+        if (infinite := np.isinf(x.value)).any():
+            unsure = (other.error > 0) & other.may_be_zero()
+            error = unjudged_where(reach(infinite * 1.0, unsure * 1.0) > 0, error)
+    if a.value.dtype.kind != "f":
+        return error if bias is None else error + bias.error
+    if bias is None:
+        return error + summation_error(size + error, terms, a, b)
+    error = error + bias.error
+    return error + summation_error(size + finite_size(bias.value) + error, terms + 1, a, b, bias)
+
+
+def _matmul_shape(a: Meta, b: Meta, bias: Meta | None, *, alpha: float) -> Meta:
+    """alpha * a @ b + bias. The batch dims broadcast, and so does the bias."""
+    if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
+        raise Error(f"cannot multiply shapes {a.shape} and {b.shape}")
+    shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    if bias and broadcast(shape, bias.shape) != shape:
+        raise Error(f"a bias of shape {bias.shape} does not broadcast to {shape}")
+    require(alpha == 1 or a.dtype in FLOATS, "an integer product takes no alpha")
+    return Meta(shape, common_dtype(a, b, bias))
+
+
+def matmul(a: Array, b: Array, bias: Array | None, *, alpha: float) -> Array:
+    result: Array = a @ b if alpha == 1 else alpha * (a @ b)
+    return result if bias is None else result + bias
+
+
+def _matmul_bound(
+    result: Array, a: Estimate, b: Estimate, bias: Estimate | None, *, alpha: float
+) -> Array:
+    if alpha == 1:
+        return product_error(np.matmul, a, b, bias, b.value.shape[-2])
+    formula = fp32("mul", fp32("matmul", a, b, None, alpha=1), float(alpha))
+    # Scaling an operand first rounds every term once more.
+    early = 2 * ULP * abs(alpha) * (finite_size(a.value) @ finite_size(b.value))
+    return np.asarray(
+        error_of(formula if bias is None else fp32("add", formula, bias), result) + early
+    )
+
+
+declare("matmul", NUMBERS, _matmul_shape, matmul, _matmul_bound)
+
+
+def _attention_shape(q: Meta, k: Meta, v: Meta, mask: Meta | None, *, scale: float) -> Meta:
+    """softmax(scale * q @ k.T + mask) @ v. A row that the mask hides completely gives zeros."""
+    keys = Meta((*k.shape[:-2], *k.shape[:-3:-1]), k.dtype)
+    return _matmul_shape(_matmul_shape(q, keys, mask, alpha=scale), v, None, alpha=1)
+
+
+def _hidden(scores: Array) -> Array:
+    return np.asarray((scores == -np.inf).all(-1, keepdims=True))
+
+
+def attention(q: Array, k: Array, v: Array, mask: Array | None, *, scale: float) -> Array:
+    scores = matmul(q, k.mT, mask, alpha=scale)
+    return np.asarray(np.where(_hidden(scores), 0.0, softmax(scores, dim=-1)) @ v)
+
+
+def _attention_bound(
+    result: Array, q: Estimate, k: Estimate, v: Estimate, mask: Estimate | None, *, scale: float
+) -> Array:
+    scores = fp32("matmul", q, Estimate(k.value.mT, k.error.mT, k.given), mask, alpha=scale)
+    weights = fp32("softmax", scores, dim=-1)
+    weights = Estimate(np.where(_hidden(scores.value), 0.0, weights.value), weights.error)
+    return error_of(fp32("matmul", weights, v, None, alpha=1), result)
+
+
+declare("attention", FLOATS, _attention_shape, attention, _attention_bound)

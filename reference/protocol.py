@@ -1,0 +1,105 @@
+"""What the judge needs of a backend, and what more it can use."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from texeltwin.reference.dtypes import Array, Shape
+from texeltwin.reference.errors import Error
+from texeltwin.reference.graph import Graph
+from texeltwin.reference.layout import PACKED_DIMS, STORAGES, Layout
+
+Arguments = Sequence[Array | int]
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to build a graph. A backend ignores what does not apply to it."""
+
+    # These two override the graph's placements, for every tensor that can be stored so.
+    storage: str | None = None
+    packed_dim: int | None = None
+    # Device limits to lower and features to switch off, by name.
+    limits: Mapping[str, int] = field(default_factory=dict)
+    # By a node's output: which of its kernels to run, counted modulo the number that apply.
+    variants: Mapping[str, int] = field(default_factory=dict)
+    # The outputs of the nodes whose shaders have their parameters compiled in. None means all.
+    specialized: tuple[str, ...] | None = None
+    # Fill with poison whatever must not be read, and put guards after each tensor.
+    poison: bool = False
+
+    def __post_init__(self) -> None:
+        if self.storage not in (None, *STORAGES):
+            raise Error(f"storage must be one of {', '.join(STORAGES)}, not {self.storage!r}")
+        if self.packed_dim not in (None, *range(len(PACKED_DIMS))):
+            raise Error(
+                f"packed_dim must be 0 (width), 1 (height) or 2 (channels), not {self.packed_dim!r}"
+            )
+
+
+class Program(Protocol):
+    """A compiled graph."""
+
+    def run(self, arguments: Arguments) -> Sequence[Array]:
+        """Give outputs that the caller owns, and advance the state unless this raises."""
+
+    def reset(self) -> None:
+        """Put the state back to its start."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    @property
+    def description(self) -> str:
+        """What runs the graphs, down to the device."""
+
+    def compile(self, graph: Graph, options: Options) -> Program:
+        """Raises UnsupportedError, naming what it lacks, for a graph that it cannot run."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A tensor's raw memory, copied out right after it was written."""
+
+    # The graph value that it holds.
+    name: str
+    layout: Layout
+    # As `layout.pack` gives it.
+    memory: Array
+    shaders: tuple[str, ...]
+    # The outputs of the nodes that those shaders computed. Empty for an upload or a prepack.
+    covers: tuple[str, ...] = ()
+    # For a convolution weight, the method and groups that it was prepacked with.
+    prepacked: tuple[str, int] | None = None
+    # The first position outside the tensor whose poison was overwritten.
+    stray_write: Shape | None = None
+
+
+@dataclass(frozen=True)
+class Access:
+    """The byte ranges, each (allocation, start, end), that one recorded command touches."""
+
+    shader: str
+    reads: tuple[tuple[int, int, int], ...]
+    writes: tuple[tuple[int, int, int], ...]
+
+
+@runtime_checkable
+class Observable(Protocol):
+    """A program that shows its work, so that each dispatch can be judged on its real inputs."""
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether the same inputs must give the same bits."""
+
+    def prepacked(self) -> Iterator[Observation]:
+        """The constants, as the device holds them."""
+
+    def observe(self, arguments: Arguments) -> Iterator[Observation]:
+        """Run without advancing the state. Gives the inputs, then results in graph order."""
+
+    def commands(self) -> Sequence[Access | None]:
+        """What the last `run` submitted, with None for each barrier."""

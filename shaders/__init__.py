@@ -1,0 +1,1 @@
+"""GLSL sources, as a package so that they install with the code."""
