@@ -1,0 +1,98 @@
+"""The rules by name, and how a call reaches one.
+
+A rule takes its op's arguments by position, in the order of the functional schema. It may leave
+out trailing ones that do not change the answer, such as the device and the memory format.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from texeltwin.formats.builder import Builder, Size, Tensor
+from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.errors import Error, UnsupportedError
+
+F = TypeVar("F", bound=Callable[..., Any])
+Ints = Sequence[int]
+Sizes = Sequence[Size]
+_WHOLE = [kind for base in (int, Size, Ints, Sizes) for kind in (base, base | None)]
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+
+    @cached_property
+    def parameters(self) -> list[inspect.Parameter]:
+        every = inspect.signature(self.function).parameters.values()
+        return [p for p in every if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+
+RULES: dict[str, Rule] = {}
+
+
+def exact(*names: str) -> Callable[[F], F]:
+    """Register a rule. If its first parameter is a Builder, it is given the one in use."""
+
+    def register(function: F) -> F:
+        RULES.update(dict.fromkeys(names, Rule(function)))
+        return function
+
+    return register
+
+
+def rule(*names: str) -> Callable[[F], F]:
+    """Register a rule for ATen ops: "relu" is short for "aten.relu.default"."""
+    return exact(*(f"aten.{name}" if "." in name else f"aten.{name}.default" for name in names))
+
+
+def find(name: str) -> Rule | None:
+    """A graph has no aliasing, so `view_copy` is `view`, and likewise for every other view."""
+    return RULES.get(name) or (RULES.get(name.replace("_copy.", ".")) if _views(name) else None)
+
+
+def _views(name: str) -> bool:
+    return "_copy." in name and not name.startswith(("aten.index_copy.", "aten._to_copy."))
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_whole(item) for item in value]
+    return (
+        int(value) if isinstance(value, float) and value % 1 == 0 and abs(value) <= 2**63 else value
+    )
+
+
+def _argument(parameter: inspect.Parameter, value: Any, dtype: str | None) -> Any:
+    if value is None and parameter.name == "dtype":
+        return dtype
+    if value is None and parameter.default is not parameter.empty:
+        return parameter.default
+    # A file may store equal numbers once, whatever their types.
+    if parameter.annotation in _WHOLE or dtype not in (None, *FLOATS):
+        return _whole(value)
+    return bool(value) if parameter.annotation is bool else value
+
+
+def call(b: Builder, name: str, arguments: Sequence[Any], dtype: str | None = None) -> Any:
+    """Add one call to the graph. Gives a Tensor, a Size, or a list of Tensors.
+
+    An argument is a Tensor, a Symbol, a plain value or a list of those; a dtype is its NumPy name.
+    Trailing arguments that have defaults may be absent. `dtype` is that of the (first) result, for
+    files that leave dtype arguments out and do not tell 1 from 1.0.
+    """
+    found = find(name)
+    if found is None:
+        raise UnsupportedError(name)
+    parameters = found.parameters
+    given = [b, *arguments] if parameters[0].annotation is Builder else list(arguments)
+    if any(p.default is p.empty for p in parameters[len(given) :]):
+        raise Error(f"{name}: {len(arguments)} arguments are too few")
+    given += [None] * (len(parameters) - len(given))
+    try:
+        result = found.function(*(_argument(p, x, dtype) for p, x in zip(parameters, given)))
+    except Error as error:
+        raise type(error)(f"{name}: {error}") from None
+    return result.to(dtype) if isinstance(result, Tensor) else result

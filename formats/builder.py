@@ -1,0 +1,275 @@
+"""Makes a Graph one core op at a time, for every importer. It needs no PyTorch.
+
+    b = Builder()
+    x = b.input(Input("x", "float32", (Dim(1, 8), 3)))
+    y = aten.call(b, "aten.add.Tensor", [x, b.constant(ones)])  # or b.op("relu", x)
+    graph = b.finish([y])
+
+It infers shapes as it goes, folds constants, and gives one value for equal nodes.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from texeltwin.reference.dtypes import Array, Scalar, Shape, dtype_of
+from texeltwin.reference.errors import Error, UnsupportedError, require
+from texeltwin.reference.graph import Graph, Metas, Node, Placement, State, Sym
+from texeltwin.reference.inputs import Dim, Input, IntInput
+from texeltwin.reference.interpreter import evaluate
+from texeltwin.reference.op import Meta
+from texeltwin.reference.ops import INTEGER_OPS, OPS
+from texeltwin.reference.rewrite import pruned
+
+# Folding makes no constant larger than this, unless its operands were that large already.
+FOLD_LIMIT = 2**20
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """An integer that may differ from run to run. Arithmetic on it adds nodes."""
+
+    builder: "Builder" = field(repr=False)
+    name: str
+    # Its value with the inputs at their largest.
+    bound: int
+
+    def __add__(self, other: "Size") -> "Size":
+        return self if other == 0 else self.builder.integer("sym_add", self, other)
+
+    def __sub__(self, other: "Size") -> "Size":
+        return self if other == 0 else self.builder.integer("sym_sub", self, other)
+
+    def __rsub__(self, other: int) -> "Size":
+        return self.builder.integer("sym_sub", other, self)
+
+    def __mul__(self, other: "Size") -> "Size":
+        return self if other == 1 else self.builder.integer("sym_mul", self, other)
+
+    def __floordiv__(self, other: "Size") -> "Size":
+        return self if other == 1 else self.builder.integer("sym_floordiv", self, other)
+
+    def __rfloordiv__(self, other: int) -> "Size":
+        return self.builder.integer("sym_floordiv", other, self)
+
+    def __radd__(self, other: int) -> "Size":
+        return self + other
+
+    def __rmul__(self, other: int) -> "Size":
+        return self * other
+
+
+Size = int | Symbol
+
+
+@dataclass(frozen=True)
+class Tensor:
+    builder: "Builder" = field(repr=False)
+    name: str
+    # Its upper bound. A size that goes into the graph must come from `size` instead.
+    shape: Shape
+    dtype: str
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def data(self) -> Array | None:
+        """Its elements, if it is a constant."""
+        return self.builder.constants.get(self.name)
+
+    @property
+    def sizes(self) -> list[Size]:
+        return [self.size(dim) for dim in range(self.rank)]
+
+    def size(self, dim: int) -> Size:
+        return self.builder.size(self, self.dim(dim)) if self.rank else 1
+
+    def dim(self, dim: int, added: int = 0) -> int:
+        """`dim` counted from the front. As in PyTorch, rank 0 accepts 0 and -1."""
+        rank = max(self.rank + added, 1)
+        require(-rank <= dim < rank, f"dim {dim} is out of range for shape {self.shape}")
+        return dim % rank
+
+    def op(self, op: str, *others: "Tensor | Symbol | Scalar | None", **attrs: Any) -> "Tensor":
+        return self.builder.op(op, self, *others, **attrs)
+
+    def to(self, dtype: str | None) -> "Tensor":
+        return self if dtype in (None, self.dtype) else self.op("cast", dtype=dtype)
+
+
+# What an elementwise op takes.
+Operand = Tensor | Symbol | Scalar
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_attribute, value))
+    if isinstance(value, Tensor):
+        raise UnsupportedError("a number is needed where the graph has a tensor")
+    return Sym(value.name) if isinstance(value, Symbol) else value
+
+
+class Builder:
+    def __init__(self) -> None:
+        # Given to each new node.
+        self.origin = ""
+        self.constants: dict[str, Array] = {}
+        self._inputs: list[Input | IntInput] = []
+        self._nodes: list[Node] = []
+        self._states: dict[str, State] = {}
+        self._placements: dict[str, Placement] = {}
+        self._metas: Metas = {}
+        # The integers, and the tensors whose shapes, that may differ from run to run.
+        self._varying: set[str] = set()
+        self._sizes: dict[tuple[str, int], Size] = {}
+        self._results: dict[str, str] = {}
+
+    def input(self, x: Input) -> Tensor:
+        self._add_input(x, Meta(x.shape, x.dtype))
+        tensor = self._tensor(x.name)
+        for axis, dim in enumerate(x.dims):
+            if isinstance(dim, Dim):
+                self._varying.add(x.name)
+            else:
+                self.know_size(tensor, axis, dim)
+        return tensor
+
+    def int_input(self, x: IntInput) -> Symbol:
+        self._add_input(x, x.high)
+        self._varying.add(x.name)
+        return Symbol(self, x.name, x.high)
+
+    def _add_input(self, x: Input | IntInput, meta: Meta | int) -> None:
+        require(x.name not in self._metas, f"the input name {x.name!r} is taken")
+        self._inputs.append(x)
+        self._metas[x.name] = meta
+
+    def constant(self, array: Array, name: str = "constant") -> Tensor:
+        """The graph keeps `array` itself, so the caller must not change it later."""
+        name = self._fresh(name)
+        self.constants[name] = array
+        self._metas[name] = Meta(array.shape, dtype_of(array))
+        return self._tensor(name)
+
+    def state(self, start: Array, name: str = "state") -> Tensor:
+        """A tensor that lasts between runs. `update` says what it becomes."""
+        name = self._fresh(name)
+        self._states[name] = State(name, start, name)
+        self._metas[name] = Meta(start.shape, dtype_of(start))
+        return self._tensor(name)
+
+    def update(self, state: Tensor, value: Tensor) -> None:
+        self._states[state.name] = State(state.name, self._states[state.name].start, value.name)
+
+    def op(self, op: str, *operands: Operand | None, **attrs: Any) -> Tensor:
+        """Add a core op. Attributes may hold Symbols."""
+        return self._tensor(self._shared(op, operands, attrs))
+
+    def integer(self, op: str, *operands: Tensor | Size, **attrs: Any) -> Size:
+        """Add one of the ops that give a symbolic integer."""
+        if all(isinstance(x, int) for x in operands):
+            return INTEGER_OPS[op](*operands)
+        name = self._shared(op, operands, attrs)
+        return Symbol(self, name, self._metas[name])
+
+    def clone(self, x: Tensor) -> Tensor:
+        """A copy that is neither folded nor shared, so that it can have a placement of its own."""
+        return self._tensor(
+            self._add(Node("clone", (x.name,), self._fresh("clone"), {}, self.origin))
+        )
+
+    def place(self, x: Tensor, placement: Placement) -> Tensor:
+        """`x` stored so. It is a clone if `x` is already placed otherwise."""
+        if self._placements.get(x.name, placement) != placement:
+            x = self.clone(x)
+        self._placements[x.name] = placement
+        return x
+
+    def size(self, x: Tensor, dim: int) -> Size:
+        if x.name not in self._varying:
+            return x.shape[dim]
+        if (x.name, dim) not in self._sizes:
+            self._sizes[x.name, dim] = self.integer("sym_size", x, dim=dim)
+        return self._sizes[x.name, dim]
+
+    def know_size(self, x: Tensor, dim: int, size: Size) -> None:
+        """Say what a size always equals. Otherwise all may vary that depend on one that does."""
+        self._sizes[x.name, dim] = size
+        if all(isinstance(self._sizes.get((x.name, d)), int) for d in range(x.rank)):
+            self._varying.discard(x.name)
+
+    def finish(self, outputs: Sequence[Tensor]) -> Graph:
+        """The validated graph, without what no output or state depends on."""
+        graph = pruned(
+            Graph(
+                tuple(self._inputs),
+                tuple(self._nodes),
+                tuple(x.name for x in outputs),
+                self.constants,
+                tuple(self._states.values()),
+                self._placements,
+            )
+        )
+        graph.bounds  # noqa: B018
+        return graph
+
+    def _tensor(self, name: str) -> Tensor:
+        return Tensor(self, name, *self._metas[name])
+
+    def _fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._metas:
+            name = f"{name}_{len(self._metas)}"
+        return name
+
+    def _shared(self, op: str, operands: Sequence[Operand | None], attrs: dict[str, Any]) -> str:
+        inputs = tuple(x.name if isinstance(x, Tensor | Symbol) else x for x in operands)
+        attrs = {name: _attribute(value) for name, value in attrs.items()}
+        # As text, because 1 == 1.0 and 0.0 == -0.0.
+        key = repr((op, inputs, attrs))
+        if key not in self._results:
+            self._results[key] = self._add(Node(op, inputs, self._fresh(op), attrs, self.origin))
+        return self._results[key]
+
+    def _add(self, node: Node) -> str:
+        try:
+            self._metas[node.output] = node.infer(self._metas)
+        except Error as error:  # The importer names the call, which says more than our node does.
+            raise type(error)(str(error).removeprefix(f"{node.label}: ")) from None
+        if node.op in OPS and (dtype := node.working_dtype(self._metas)) not in OPS[node.op].dtypes:
+            raise UnsupportedError(f"{node.op} does not take {dtype}")
+        if self._folds(node):
+            self.constants[node.output] = evaluate(node, self._metas, self.constants)
+            return node.output
+        if node.op in INTEGER_OPS or not self._varying.isdisjoint(node.needs):
+            self._varying.add(node.output)
+        self._nodes.append(node)
+        return node.output
+
+    def _folds(self, node: Node) -> bool:
+        # Quantized weights must reach the device as they are.
+        if node.op in ("clone", "dequantize", *INTEGER_OPS):
+            return False
+        if not all(name in self.constants for name in node.needs):
+            return False
+        held = sum(self.constants[name].size for name in node.needs)
+        return math.prod(self._metas[node.output].shape) <= max(held, FOLD_LIMIT)
+
+
+def fixed(size: Size, what: str) -> int:
+    """For the few sizes that a rule must know when the graph is built."""
+    if isinstance(size, Symbol):
+        raise UnsupportedError(f"{what} must not be dynamic")
+    return size
+
+
+def scalar(b: Builder, number: Symbol | Scalar, dtype: str) -> Tensor:
+    return b.op("full", number, shape=(), dtype=dtype)
+
+
+def positions(b: Builder, count: Size, dtype: str = "int32") -> Tensor:
+    """0, 1, ... count - 1. int32 holds any position, and costs a device less than int64."""
+    return b.op("arange", start=0, end=count, step=1, dtype=dtype)
