@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from texeltwin.reference.dtypes import Array, Scalar, Shape, dtype_of
+import numpy as np
+
+from texeltwin.reference.dtypes import INTEGERS, Array, Scalar, Shape, dtype_of
 from texeltwin.reference.errors import Error, UnsupportedError, require
 from texeltwin.reference.graph import Graph, Metas, Node, Placement, State, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput
@@ -120,12 +122,14 @@ class Builder:
         self._inputs: list[Input | IntInput] = []
         self._nodes: list[Node] = []
         self._states: dict[str, State] = {}
-        self._placements: dict[str, Placement] = {}
+        self.placements: dict[str, Placement] = {}
         self._metas: Metas = {}
         # The integers, and the tensors whose shapes, that may differ from run to run.
         self._varying: set[str] = set()
         self._sizes: dict[tuple[str, int], Size] = {}
         self._results: dict[str, str] = {}
+        self._overwritten: dict[str, Tensor] = {}
+        self._folded_from: set[str] = set()
 
     def input(self, x: Input) -> Tensor:
         self._add_input(x, Meta(x.shape, x.dtype))
@@ -164,6 +168,44 @@ class Builder:
     def update(self, state: Tensor, value: Tensor) -> None:
         self._states[state.name] = State(state.name, self._states[state.name].start, value.name)
 
+    def overwrite(self, x: Tensor, value: Tensor) -> None:
+        """For the ops that write into an operand. A constant that is written becomes a state."""
+        name = next((old for old, new in self._overwritten.items() if new == x), x.name)
+        if name in self.constants:
+            if name in self._folded_from:
+                raise UnsupportedError(f"{name} is read as a constant, and later written")
+            self._states[name] = State(name, self.constants.pop(name), name)
+        if name in self._states:
+            self.update(self._tensor(name), value)
+        self._overwritten[name] = value
+
+    def latest(self, x: Tensor) -> Tensor:
+        """What `x` holds after any `overwrite`."""
+        return self._overwritten.get(x.name, x)
+
+    def element_of_input(self, x: Tensor) -> tuple[Tensor, int] | None:
+        """The input and flat index that a tensor of one integer was picked from, if any."""
+        producers = {node.output: node for node in self._nodes}
+        steps, name = [], x.name
+        while (node := producers.get(name)) and node.needs == node.inputs[:1]:
+            name = node.needs[0]
+            if node.op == "cast" and self._metas[name].dtype in INTEGERS:
+                continue
+            if not OPS[node.op].moves:
+                return None
+            steps.append(node)
+        if all(name != given.name for given in self._inputs):
+            return None
+        source = self._tensor(name)
+        places = np.arange(math.prod(source.shape)).reshape(source.shape)
+        for node in reversed(steps):
+            places = OPS[node.op].value(np.asarray(places), **node.attrs)
+        if name not in self._varying or places.item() == 0:
+            return source, places.item()
+        if [(node.op, source.rank) for node in steps] == [("select", 1)]:
+            return source, steps[0].attrs["index"]
+        return None
+
     def op(self, op: str, *operands: Operand | None, **attrs: Any) -> Tensor:
         """Add a core op. Attributes may hold Symbols."""
         return self._tensor(self._shared(op, operands, attrs))
@@ -183,9 +225,9 @@ class Builder:
 
     def place(self, x: Tensor, placement: Placement) -> Tensor:
         """`x` stored so. It is a clone if `x` is already placed otherwise."""
-        if self._placements.get(x.name, placement) != placement:
+        if self.placements.get(x.name, placement) != placement:
             x = self.clone(x)
-        self._placements[x.name] = placement
+        self.placements[x.name] = placement
         return x
 
     def size(self, x: Tensor, dim: int) -> Size:
@@ -210,7 +252,7 @@ class Builder:
                 tuple(x.name for x in outputs),
                 self.constants,
                 tuple(self._states.values()),
-                self._placements,
+                self.placements,
             )
         )
         graph.bounds  # noqa: B018
@@ -243,6 +285,7 @@ class Builder:
             raise UnsupportedError(f"{node.op} does not take {dtype}")
         if self._folds(node):
             self.constants[node.output] = evaluate(node, self._metas, self.constants)
+            self._folded_from.update(node.needs)
             return node.output
         if node.op in INTEGER_OPS or not self._varying.isdisjoint(node.needs):
             self._varying.add(node.output)
@@ -259,11 +302,8 @@ class Builder:
         return math.prod(self._metas[node.output].shape) <= max(held, FOLD_LIMIT)
 
 
-def fixed(size: Size, what: str) -> int:
-    """For the few sizes that a rule must know when the graph is built."""
-    if isinstance(size, Symbol):
-        raise UnsupportedError(f"{what} must not be dynamic")
-    return size
+def upper_bound(size: Size) -> int:
+    return size.bound if isinstance(size, Symbol) else size
 
 
 def scalar(b: Builder, number: Symbol | Scalar, dtype: str) -> Tensor:

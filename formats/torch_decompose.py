@@ -1,31 +1,65 @@
-"""PyTorch's own rewrites, for the calls that no rule takes."""
+"""PyTorch's own rewrites, for the calls that no rule takes, and in-place calls that need none."""
 
-import contextlib
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from texeltwin.reference.errors import UnsupportedError
 
-@functools.cache
+# What networks usually do in place, and the ops before them, whose results are new memory.
+_IN_PLACE = {
+    *("add_", "detach_", "div_", "dropout_", "elu_", "hardsigmoid_", "hardswish_", "hardtanh_"),
+    *("leaky_relu_", "mul_", "relu_", "relu6_", "sigmoid_", "silu_", "sub_", "tanh_"),
+}
+_FRESH = {
+    *("add", "batch_norm", "cat", "conv1d", "conv2d", "conv_transpose2d", "group_norm"),
+    *("layer_norm", "lift_fresh_copy", "linear", "mul"),
+}
+
+
+def _aten_name(op: Any) -> str:
+    return (
+        op.overloadpacket.__name__ if isinstance(op, OpOverload) and op.namespace == "aten" else ""
+    )
+
+
 def functional(op: Any) -> Any:
-    """`relu` for `relu_`. Any other op is returned as it is."""
-    if isinstance(op, OpOverload) and torch.Tag.inplace_view not in op.tags:
-        namespace, name, overload = str(op).split(".")
-        if namespace == "aten" and name.endswith("_") and not name.endswith("__"):
-            return getattr(getattr(torch.ops.aten, name[:-1], None), overload, op)
-    return op
+    """`relu` for `relu_`, and so on. Any other op is returned as it is."""
+    if _aten_name(op) not in _IN_PLACE:
+        return op
+    return getattr(getattr(torch.ops.aten, _aten_name(op)[:-1]), op._overloadname)
+
+
+def needs_functionalizing(node: fx.Node) -> bool:
+    """That traces the whole program again, which a write that nothing else sees does not need."""
+    op = node.target
+    if not isinstance(op, OpOverload) or not op._schema.is_mutable:
+        return isinstance(op, HigherOrderOperator)
+    if _aten_name(op) not in _IN_PLACE:
+        return True
+    written, *others = node.all_input_nodes
+    private = len(written.users) == 1 and _aten_name(written.target) in _FRESH | _IN_PLACE
+    dtypes = {getattr(x.meta.get("val"), "dtype", None) for x in (written, *others)}
+    return not private or len(dtypes) > 1
+
+
+def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    if op._can_decompose():
+        return op.decompose
+    # A primitive knows the ATen call that it stands for.
+    return decomposition_table.get(op) or getattr(op, "impl_aten", None)
 
 
 def decomposed(node: fx.Node) -> fx.GraphModule | None:
     """The call in terms of other ops, with one placeholder for each node that it reads."""
     op = functional(node.target)
-    function = op.decompose if op._can_decompose() else decomposition_table.get(op)
+    function = _decomposition(op)
     if function is None:
         return None
 
@@ -35,10 +69,16 @@ def decomposed(node: fx.Node) -> fx.GraphModule | None:
         return function(*args, **kwargs)
 
     examples = [x.meta["val"] for x in node.all_input_nodes]
-    with contextlib.suppress(Exception), enable_python_dispatcher(), torch.no_grad():
-        module: fx.GraphModule = make_fx(torch.func.functionalize(call), tracing_mode="fake")(
-            *examples
-        )
-        if all(x.target is not op for x in module.graph.nodes):
-            return module
-    return None
+    mode = torch._guards.detect_fake_mode(examples)
+    guards = mode.shape_env.guards if mode and mode.shape_env else []
+    known = len(guards)
+    try:
+        with enable_python_dispatcher(), torch.no_grad():
+            module: fx.GraphModule = make_fx(torch.func.functionalize(call), tracing_mode="fake")(
+                *examples
+            )
+    except Exception:  # A decomposition declines the cases that it does not cover in any way.
+        return None
+    if len(guards) > known:
+        raise UnsupportedError(f"{op}: PyTorch decomposes it only if {guards[known].expr}")
+    return module

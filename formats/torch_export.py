@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
 
-from texeltwin.formats.torch_decompose import functional
+from texeltwin.formats.torch_decompose import needs_functionalizing
 from texeltwin.formats.torch_fx import Converter
 from texeltwin.reference.errors import Error, UnsupportedError
 from texeltwin.reference.graph import Graph
@@ -27,7 +26,7 @@ def from_torch(
         program = module
     else:
         program = _export(module, args, dict(kwargs or {}), dynamic_shapes)
-    if any(map(_needs_functionalizing, program.graph.nodes)):
+    if any(map(needs_functionalizing, program.graph.nodes)):
         program = program.run_decompositions({})
     return _convert(program)
 
@@ -39,6 +38,8 @@ def _export(module: Any, args: Any, kwargs: dict[str, Any], dynamic_shapes: Any)
         function, module = module, torch.nn.Module()
         module.forward = function
     args = tuple(args) if isinstance(args, list | tuple) else (args,)
+    # Export would take one tensor passed twice for one input.
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
     try:
         return torch.export.export(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
@@ -47,39 +48,20 @@ def _export(module: Any, args: Any, kwargs: dict[str, Any], dynamic_shapes: Any)
         raise Error(f"torch.export failed: {error}") from error
 
 
-def _owns_memory(node: fx.Node) -> bool:
-    """Whether the node's result is new memory that only its one user can see."""
-    op = node.target
-    if len(node.users) > 1 or not isinstance(op, OpOverload):
-        return False
-    if op._schema.is_mutable:
-        return True  # Its own operand is checked in turn.
-    return (
-        (not op.is_view
-        and torch.Tag.maybe_aliasing_or_mutating not in op.tags)
-        or op is torch.ops.aten.batch_norm.default
-    )
-
-
-def _needs_functionalizing(node: fx.Node) -> bool:
-    """That traces the whole program again, which `relu_` on a fresh tensor does not call for."""
-    op = node.target
-    if not isinstance(op, OpOverload) or not op._schema.is_mutable:
-        return isinstance(op, HigherOrderOperator)
-    target = node.args[0]
-    return functional(op) is op or not (isinstance(target, fx.Node) and _owns_memory(target))
-
-
 def _convert(program: ExportedProgram) -> Graph:
     converter = Converter(program.range_constraints)
     signature = program.graph_signature
     placeholders = program.graph.find_nodes(op="placeholder")
+    # Export writes names in lower case.
+    call = program.module_call_graph[0].signature
+    spellings = {name.lower(): name for name in (call and call.forward_arg_names) or ()}
     values: dict[str, Any] = {}
     for spec, node in zip(signature.input_specs, placeholders):
         if spec.kind is InputKind.USER_INPUT:
             example = node.meta.get("val")
             varies = isinstance(example, torch.Tensor | torch.SymInt)
-            values[node.name] = converter.input(node.name, example) if varies else example
+            name = spellings.get(node.name, node.name)
+            values[node.name] = converter.input(name, example) if varies else example
     written = {spec.target for spec in signature.output_specs}
     tensors = {**program.state_dict, **program.constants}
     states = {}

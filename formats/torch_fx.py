@@ -4,7 +4,7 @@ A call with no rule is evaluated by PyTorch if its operands are constants, or el
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,8 @@ from torch.utils import _pytree as pytree
 
 from texeltwin.formats import aten
 from texeltwin.formats.aten.promotion import as_tensor, default_dtype
-from texeltwin.formats.builder import Builder, Size, Tensor
+from texeltwin.formats.aten.symbolic import item
+from texeltwin.formats.builder import Builder, Size, Symbol, Tensor, scalar
 from texeltwin.formats.torch_decompose import decomposed, functional
 from texeltwin.formats.torch_sizes import Sizes
 from texeltwin.reference.dtypes import DTYPES, Array
@@ -24,8 +25,18 @@ from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import Dim, Input, IntInput
 
 REPLACED = ("float64", "bfloat16")
-# Stands for the result of a call that could not be imported, so that later calls are tried too.
-_MISSING = object()
+_FLOAT_ARITHMETIC = {
+    "add": "aten.add.Tensor",
+    "sub": "aten.sub.Tensor",
+    "mul": "aten.mul.Tensor",
+    "truediv": "aten.div.Tensor",
+    "pow": "aten.pow.Tensor_Tensor",
+    "neg": "aten.neg.default",
+    "sym_float": "aten.alias.default",
+    "sym_sqrt": "aten.sqrt.default",
+    "_sym_sqrt": "aten.sqrt.default",
+}
+Lookup = Callable[[fx.Node], Any]
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -71,6 +82,7 @@ class Converter:
         self._replaced: dict[str, str] = {}
         self._originals: dict[str, torch.Tensor] = {}
         self._unsupported: dict[str, str] = {}
+        self._decomposing: list[OpOverload] = []
 
     def input(self, name: str, example: torch.Tensor | torch.SymInt) -> Tensor | Size:
         if isinstance(example, torch.SymInt):
@@ -93,7 +105,7 @@ class Converter:
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
         """The module's results, given a value for each placeholder."""
-        results = self._run(module, inputs, top=True)
+        results = self._run(module, inputs)
         if self._unsupported:
             lines = (f"{op} (in {at})" if at else op for op, at in self._unsupported.items())
             raise UnsupportedError("cannot import these ops:\n  " + "\n  ".join(lines))
@@ -106,65 +118,59 @@ class Converter:
         used = {dtype for name, dtype in self._replaced.items() if name in graph.bounds}
         return replace(graph, replaced_dtypes=tuple(sorted(used))) if used else graph
 
-    def _run(self, module: fx.GraphModule, inputs: Sequence[Any], top: bool) -> list[Any]:
+    def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs))
 
         def value(node: fx.Node) -> Any:
             return values[node] if node in values else self._sizes.integer(node.meta["val"])
 
-        for node in _live(module.graph):
-            if top:
-                self.builder.origin = _origin(node)
-            if node.op == "output":
-                return list(
-                    pytree.tree_leaves(fx.map_arg(node.args, lambda x: self._try(value, x)))
-                )
+        *body, output = _live(module.graph)
+        for node in body:
             if node.op == "get_attr":
                 held = operator.attrgetter(str(node.target))(module)
                 values[node] = self.constant(held) if isinstance(held, torch.Tensor) else None
             elif node.op == "call_function" and not _is_size(node):
-                values[node] = (
-                    self._try(self._call, node, value) if top else self._call(node, value)
-                )
-        raise Error("the graph has no output")
+                step = self._call if self._decomposing else self._try
+                values[node] = step(node, value)
+        return list(pytree.tree_leaves(fx.map_arg(output.args, value)))
 
-    def _try(self, function: Any, *args: Any) -> Any:
+    def _try(self, node: fx.Node, value: Lookup) -> Any:
+        """An unsupported call is noted and stood in for, so that one error can list them all."""
+        self.builder.origin = origin = _origin(node)
         try:
-            return function(*args)
+            return self._call(node, value)
         except UnsupportedError as error:
-            self._unsupported.setdefault(str(error), self.builder.origin)
-            node = args[0]
-            return pytree.tree_map_only(
-                torch.Tensor, self._stand_in, node.meta.get("val", _MISSING)
-            )
+            self._unsupported.setdefault(str(error), origin)
+        except Error as error:
+            if not self._unsupported:  # Otherwise a stand-in may be the cause.
+                raise type(error)(f"{error} (in {origin})" if origin else str(error)) from None
+        return pytree.tree_map(self._stand_in, node.meta.get("val"))
 
-    def _stand_in(self, example: torch.Tensor) -> Any:
-        try:
-            shape = [self._sizes.integer(size) for size in example.shape]
-            dtype = our_dtype(example.dtype)
-        except UnsupportedError:
-            return _MISSING
-        b = self.builder
-        return b.clone(b.op("full", 0, shape=(), dtype=dtype)).op("expand", shape=shape)
+    def _stand_in(self, example: Any) -> Any:
+        if isinstance(example, torch.SymInt):
+            return self._sizes.stand_in(example)
+        if not isinstance(example, torch.Tensor):
+            return None
+        dtype = _name(example.dtype) if _name(example.dtype) in DTYPES else "float32"
+        zero = self.builder.clone(scalar(self.builder, 0, dtype))
+        return zero.op("expand", shape=list(map(self._sizes.stand_in, example.shape)))
 
-    def _call(self, node: fx.Node, value: Any) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+    def _call(self, node: fx.Node, value: Lookup) -> Any:
         op, example = functional(node.target), node.meta.get("val")
-        operands = pytree.tree_leaves((args, kwargs))
-        if any(x is _MISSING for x in operands):
-            if isinstance(op, OpOverload) and not aten.find(str(op)) and not decomposed(node):
-                raise UnsupportedError(str(op))
-            return _MISSING
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value)
         if op is operator.getitem:
-            return args[0][args[1]]
+            return args[0] and args[0][args[1]]
         if not isinstance(op, OpOverload):
-            raise UnsupportedError(getattr(op, "__name__", str(op)))
-        has_rule = aten.find(str(op)) is not None
-        if self._is_constant(op, operands) and (not has_rule or self._is_wide(operands, example)):
+            return self._float_arithmetic(getattr(op, "__name__", str(op)), args, example)
+        found, operands = aten.find(str(op)), pytree.tree_leaves((args, kwargs))
+        if self._is_constant(op, operands) and (not found or self._is_wide(operands, example)):
             args, kwargs = pytree.tree_map_only(Tensor, self._to_torch, (args, kwargs))
-            return pytree.tree_map_only(torch.Tensor, self.constant, op(*args, **kwargs))
-        if has_rule:
-            result = aten.call(self.builder, str(op), _by_position(op, args, kwargs))
+            result = pytree.tree_map_only(torch.Tensor, self.constant, op(*args, **kwargs))
+        elif found:
+            arguments = _by_position(op, args, kwargs)
+            if found.function is item and isinstance(example, torch.SymInt):
+                arguments += self._sizes.item_range(example)
+            result = aten.call(self.builder, str(op), arguments)
         else:
             result = self._decompose(node, [value(x) for x in node.all_input_nodes])
         try:
@@ -172,20 +178,36 @@ class Converter:
         except Error as error:
             raise type(error)(f"{op}: {error}") from None
 
+    def _float_arithmetic(self, name: str, args: Sequence[Any], example: Any) -> Any:
+        """The host computes only integers, so `size ** -0.5` becomes a tensor of rank 0."""
+        if name not in _FLOAT_ARITHMETIC or not isinstance(example, torch.SymFloat | float):
+            raise UnsupportedError(name)
+        operands = [
+            x if isinstance(x, int | float) else as_tensor(self.builder, x, "float32") for x in args
+        ]
+        return aten.call(self.builder, _FLOAT_ARITHMETIC[name], operands)
+
     def _decompose(self, node: fx.Node, inputs: Sequence[Any]) -> Any:
-        module = decomposed(node)
+        op = functional(node.target)
+        module = None if op in self._decomposing else decomposed(node)
         if module is None:
-            raise UnsupportedError(str(node.target))
+            raise UnsupportedError(str(op))
+        self._decomposing.append(op)
         try:
-            results = self._run(module, inputs, top=False)
+            results = self._run(module, inputs)
         except UnsupportedError as error:
-            raise UnsupportedError(f"{node.target}, which needs {error}") from None
+            # The cause is worth naming, unless it is the same op under another name.
+            cause = str(error).split(", which needs ")[-1]
+            alias = f".{op.overloadpacket.__name__}." in cause and ":" not in cause
+            raise UnsupportedError(str(op) if alias else f"{op}, which needs {cause}") from None
+        finally:
+            self._decomposing.pop()
         return results if isinstance(node.meta["val"], list | tuple) else results[0]
 
     def _is_constant(self, op: OpOverload, operands: Sequence[Any]) -> bool:
         if torch.Tag.nondeterministic_seeded in op.tags:
             return False
-        named = (x for x in operands if isinstance(x, Tensor | Size) and not isinstance(x, int))
+        named = (x for x in operands if isinstance(x, Tensor | Symbol))
         return all(isinstance(x, Tensor) and x.data is not None for x in named)
 
     def _is_wide(self, operands: Sequence[Any], example: Any) -> bool:
@@ -195,12 +217,14 @@ class Converter:
         return any(isinstance(x, Tensor) and x.name in self._originals for x in operands)
 
     def _to_torch(self, x: Tensor) -> torch.Tensor:
-        return self._originals[x.name] if x.name in self._originals else torch.tensor(x.data.copy())
+        if x.name in self._originals:
+            return self._originals[x.name]
+        return torch.from_numpy(self.builder.constants[x.name].copy())
 
     def _checked(self, result: Any, example: Any) -> Any:
         if isinstance(example, list | tuple):
             return [self._checked(x, item) for x, item in zip(result, example)]
-        if isinstance(example, torch.SymInt):
+        if isinstance(example, torch.SymInt) and not isinstance(result, Tensor):
             return self._sizes.bind(example, result)
         if isinstance(example, torch.Tensor):
             if result.dtype != our_dtype(example.dtype):
@@ -213,8 +237,9 @@ class Converter:
 
 def _is_size(node: fx.Node) -> bool:
     """An integer that follows from shapes. It is built from its expression, where it is used."""
-    is_integer = isinstance(node.meta.get("val"), int | torch.SymInt)
-    return is_integer and not node.meta.get("unbacked_bindings")
+    found = aten.find(str(node.target))
+    reads_data = found is not None and found.function is item
+    return isinstance(node.meta.get("val"), int | torch.SymInt) and not reads_data
 
 
 def _live(graph: fx.Graph) -> list[fx.Node]:

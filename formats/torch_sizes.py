@@ -1,13 +1,17 @@
 """PyTorch's symbolic sizes, which are SymPy expressions, as Dims and symbolic integers."""
 
+import bisect
 import functools
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 import torch
 
+from texeltwin.formats.aten.symbolic import scaled
 from texeltwin.formats.builder import Builder, Size, Symbol, Tensor
 from texeltwin.reference.errors import Error, UnsupportedError
+from texeltwin.reference.graph import MAX_NUMEL
 from texeltwin.reference.inputs import Dim
 
 _OPS = {
@@ -79,6 +83,32 @@ class Sizes:
             if isinstance(known := tensor.size(dim), Symbol):
                 self._b.know_size(tensor, dim, self.bind(size, known))
 
+    def item_range(self, size: torch.SymInt) -> tuple[int, int, int]:
+        """For an integer read from data: its range, and the value that bounds the shapes.
+
+        That is the largest that the program's checks allow, such as `start + length <= 64`.
+        """
+        root, env = expression(size), size.node.shape_env
+        limits = self._ranges.get(root) or env.var_to_range[root]
+        low = int(limits.lower) if limits.lower.is_Integer else -(2**63)
+        high = int(limits.upper) if limits.upper.is_Integer else 2**63 - 1
+        checks = [x.expr.xreplace(self._highs) for x in env.deferred_runtime_asserts.get(root, ())]
+
+        def fails(value: int) -> bool:
+            return any(check.xreplace({root: value}) == sympy.false for check in checks)
+
+        values = range(max(low, 0), min(high, MAX_NUMEL) + 1)
+        allowed = bisect.bisect_left(values, True, key=fails)
+        bounded = allowed and values[allowed - 1] < MAX_NUMEL
+        return low, high, values[allowed - 1] if bounded else min(values.start, high)
+
+    def stand_in(self, size: int | torch.SymInt) -> Size:
+        """Some value for a size that depends on data, so that the import can look further."""
+        if not isinstance(expr := expression(size), int):
+            for root in expr.free_symbols:
+                self._known.setdefault(root, 2)
+        return self._evaluate(expr)
+
     def integer(self, size: int | torch.SymInt) -> Size:
         return self._evaluate(expression(size))
 
@@ -86,18 +116,24 @@ class Sizes:
         if isinstance(expr, int) or expr.is_Integer:
             return int(expr)
         if expr not in self._known:
-            kind = type(expr).__name__
-            if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
-                op, terms = "sym_mul", [expr.args[0]] * int(expr.args[1])
-            elif kind in _OPS:
-                op, terms = _OPS[kind], expr.args
-            else:
-                raise UnsupportedError(
-                    f"the size {expr} cannot be computed from the inputs' shapes"
-                )
-            combine = functools.partial(self._b.integer, op)
-            self._known[expr] = functools.reduce(combine, map(self._evaluate, terms))
+            self._known[expr] = self._compute(expr)
         return self._known[expr]
+
+    def _compute(self, expr: Any) -> Size:
+        kind, terms = type(expr).__name__, expr.args
+        if kind in ("Pow", "PowByNatural") and terms[1].is_Integer and terms[1] > 0:
+            kind, terms = "Mul", [terms[0]] * int(terms[1])
+        if kind in _OPS:
+            combine = functools.partial(self._b.integer, _OPS[kind])
+            return functools.reduce(combine, map(self._evaluate, terms))
+        if kind in ("FloorToInt", "TruncToInt", "CeilToInt"):
+            factor, rest = terms[0].as_coeff_Mul()
+            if type(rest).__name__ == "IntTrueDiv" and factor == 1:
+                a, b = map(self._evaluate, rest.args)
+                return (a + (b - 1) if kind == "CeilToInt" else a) // b
+            if type(rest).__name__ == "ToFloat" and kind != "CeilToInt" and factor > 0:
+                return scaled(self._evaluate(rest.args[0]), float(factor))
+        raise UnsupportedError(f"the size {expr} cannot be computed from the inputs' shapes")
 
 
 def _is_number(x: Any) -> bool:

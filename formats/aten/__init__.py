@@ -7,11 +7,16 @@ from texeltwin.formats.aten import (  # noqa: F401
     convolution,
     creation,
     elementwise,
+    executorch,
+    indexing,
     matrix,
     movement,
     normalization,
     pooling,
+    quantized,
     reduction,
+    sampling,
+    symbolic,
 )
 from texeltwin.formats.aten.registry import RULES, call, find
 

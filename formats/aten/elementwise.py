@@ -236,3 +236,8 @@ def refuse_training(training: bool) -> None:
 def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     refuse_training(training and p > 0)
     return x
+
+
+@rule("native_dropout")
+def native_dropout(x: Tensor, p: float, training: bool = True) -> list[Tensor]:
+    return [dropout(x, p, training), x.builder.op("full", True, shape=x.sizes, dtype="bool")]

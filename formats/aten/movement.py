@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from texeltwin.formats.aten.promotion import checked, promote
 from texeltwin.formats.aten.registry import Ints, Sizes, exact, rule
-from texeltwin.formats.builder import Operand, Size, Symbol, Tensor
+from texeltwin.formats.builder import Operand, Size, Symbol, Tensor, upper_bound
 from texeltwin.reference.errors import require
 
 # An end this far out means "to the end", and would overflow a shader's integers.
@@ -164,7 +164,7 @@ def split_with_sizes(x: Tensor, sizes: Sizes, dim: int = 0) -> list[Tensor]:
 @rule("split.Tensor", "unsafe_split.Tensor")
 def split(x: Tensor, size: Size, dim: int = 0) -> list[Tensor]:
     """There are as many pieces as at the upper bound."""
-    length = max(size.bound if isinstance(size, Symbol) else size, 1)
+    length = max(upper_bound(size), 1)
     return split_with_sizes(x, [size] * max(-(-x.shape[x.dim(dim)] // length), 1), dim)
 
 

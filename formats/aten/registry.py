@@ -50,11 +50,7 @@ def rule(*names: str) -> Callable[[F], F]:
 
 def find(name: str) -> Rule | None:
     """A graph has no aliasing, so `view_copy` is `view`, and likewise for every other view."""
-    return RULES.get(name) or (RULES.get(name.replace("_copy.", ".")) if _views(name) else None)
-
-
-def _views(name: str) -> bool:
-    return "_copy." in name and not name.startswith(("aten.index_copy.", "aten._to_copy."))
+    return RULES.get(name) or RULES.get(name.replace("_copy.", "."))
 
 
 def _whole(value: Any) -> Any:
@@ -63,6 +59,12 @@ def _whole(value: Any) -> Any:
     return (
         int(value) if isinstance(value, float) and value % 1 == 0 and abs(value) <= 2**63 else value
     )
+
+
+def _latest(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_latest(item) for item in value]
+    return value.builder.latest(value) if isinstance(value, Tensor) else value
 
 
 def _argument(parameter: inspect.Parameter, value: Any, dtype: str | None) -> Any:
@@ -86,7 +88,7 @@ def call(b: Builder, name: str, arguments: Sequence[Any], dtype: str | None = No
     found = find(name)
     if found is None:
         raise UnsupportedError(name)
-    parameters = found.parameters
+    parameters, arguments = found.parameters, _latest(arguments)
     given = [b, *arguments] if parameters[0].annotation is Builder else list(arguments)
     if any(p.default is p.empty for p in parameters[len(given) :]):
         raise Error(f"{name}: {len(arguments)} arguments are too few")
