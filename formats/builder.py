@@ -110,7 +110,7 @@ def _attribute(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_attribute, value))
     if isinstance(value, Tensor):
-        raise UnsupportedError("a number is needed where the graph has a tensor")
+        raise UnsupportedError("an attribute depends on data that the graph computes")
     return Sym(value.name) if isinstance(value, Symbol) else value
 
 

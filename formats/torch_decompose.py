@@ -1,14 +1,14 @@
 """PyTorch's own rewrites, for the calls that no rule takes, and in-place calls that need none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
 from texeltwin.reference.errors import UnsupportedError
 
@@ -21,6 +21,8 @@ _FRESH = {
     *("add", "batch_norm", "cat", "conv1d", "conv2d", "conv_transpose2d", "group_norm"),
     *("layer_norm", "lift_fresh_copy", "linear", "mul"),
 }
+# These decompositions give other answers than the ops do.
+_INACCURATE = {"linspace", "logspace"}
 
 
 def _aten_name(op: Any) -> str:
@@ -36,10 +38,14 @@ def functional(op: Any) -> Any:
     return getattr(getattr(torch.ops.aten, _aten_name(op)[:-1]), op._overloadname)
 
 
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
 def needs_functionalizing(node: fx.Node) -> bool:
     """That traces the whole program again, which a write that nothing else sees does not need."""
     op = node.target
-    if not isinstance(op, OpOverload) or not op._schema.is_mutable:
+    if not mutates(node):
         return isinstance(op, HigherOrderOperator)
     if _aten_name(op) not in _IN_PLACE:
         return True
@@ -50,10 +56,19 @@ def needs_functionalizing(node: fx.Node) -> bool:
 
 
 def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    if _aten_name(op) in _INACCURATE:
+        return None
     if op._can_decompose():
         return op.decompose
     # A primitive knows the ATen call that it stands for.
     return decomposition_table.get(op) or getattr(op, "impl_aten", None)
+
+
+def _traced(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphModule:
+    # With oneDNN on, an LSTM decomposes to a fused kernel and not to plain ops.
+    with torch.no_grad(), torch.backends.mkldnn.flags(False, None, None, None):
+        module: fx.GraphModule = make_fx(function, tracing_mode="fake")(*examples)
+    return module
 
 
 def decomposed(node: fx.Node) -> fx.GraphModule | None:
@@ -66,19 +81,19 @@ def decomposed(node: fx.Node) -> fx.GraphModule | None:
     def call(*inputs: Any) -> Any:
         values = dict(zip(node.all_input_nodes, inputs))
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        return function(*args, **kwargs)
+        results: list[Any] = pytree.tree_leaves(function(*args, **kwargs))
+        return results
 
     examples = [x.meta["val"] for x in node.all_input_nodes]
     mode = torch._guards.detect_fake_mode(examples)
     guards = mode.shape_env.guards if mode and mode.shape_env else []
     known = len(guards)
     try:
-        with enable_python_dispatcher(), torch.no_grad():
-            module: fx.GraphModule = make_fx(torch.func.functionalize(call), tracing_mode="fake")(
-                *examples
-            )
+        module = _traced(call, examples)
+        if any(map(mutates, module.graph.nodes)):
+            module = _traced(torch.func.functionalize(module), examples)
     except Exception:  # A decomposition declines the cases that it does not cover in any way.
         return None
     if len(guards) > known:
         raise UnsupportedError(f"{op}: PyTorch decomposes it only if {guards[known].expr}")
-    return module
+    return None if any(map(mutates, module.graph.nodes)) else module

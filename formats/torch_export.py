@@ -1,8 +1,11 @@
 """Graphs from PyTorch, through `torch.export`."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
@@ -27,8 +30,23 @@ def from_torch(
     else:
         program = _export(module, args, dict(kwargs or {}), dynamic_shapes)
     if any(map(needs_functionalizing, program.graph.nodes)):
-        program = program.run_decompositions({})
+        with _reported("removing mutation from the program"):
+            program = program.run_decompositions({})
     return _convert(program)
+
+
+@contextlib.contextmanager
+def _reported(step: str) -> Iterator[None]:
+    """Tracing runs the user's code, so it can raise anything."""
+    try:
+        yield
+    except Exception as error:
+        raise Error(f"{step} failed: {error}") from error
+
+
+def _own_copy(x: Any) -> torch.Tensor:
+    """Export would take one tensor that is passed twice for one input."""
+    return x.detach().clone() if isinstance(x, torch.Tensor) else torch.from_numpy(x.copy())
 
 
 def _export(module: Any, args: Any, kwargs: dict[str, Any], dynamic_shapes: Any) -> ExportedProgram:
@@ -36,16 +54,14 @@ def _export(module: Any, args: Any, kwargs: dict[str, Any], dynamic_shapes: Any)
         raise Error(f"expected a module, function or ExportedProgram, not {type(module).__name__}")
     if not isinstance(module, torch.nn.Module):
         function, module = module, torch.nn.Module()
-        module.forward = function
+        # Export needs a signature, which PyTorch's own functions lack.
+        module.forward = (lambda *x: function(*x)) if inspect.isbuiltin(function) else function
     args = tuple(args) if isinstance(args, list | tuple) else (args,)
-    # Export would take one tensor passed twice for one input.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
-    try:
+    args, kwargs = pytree.tree_map_only((torch.Tensor, np.ndarray), _own_copy, (args, kwargs))
+    with _reported("torch.export"):
         return torch.export.export(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
         )
-    except Exception as error:
-        raise Error(f"torch.export failed: {error}") from error
 
 
 def _convert(program: ExportedProgram) -> Graph:

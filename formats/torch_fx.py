@@ -3,6 +3,7 @@
 A call with no rule is evaluated by PyTorch if its operands are constants, or else decomposed.
 """
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,11 +17,11 @@ from torch.utils import _pytree as pytree
 from texeltwin.formats import aten
 from texeltwin.formats.aten.promotion import as_tensor, default_dtype
 from texeltwin.formats.aten.symbolic import item
-from texeltwin.formats.builder import Builder, Size, Symbol, Tensor, scalar
+from texeltwin.formats.builder import FOLD_LIMIT, Builder, Size, Symbol, Tensor, scalar
 from texeltwin.formats.torch_decompose import decomposed, functional
 from texeltwin.formats.torch_sizes import Sizes
 from texeltwin.reference.dtypes import DTYPES, Array
-from texeltwin.reference.errors import Error, UnsupportedError
+from texeltwin.reference.errors import UnsupportedError, require
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import Dim, Input, IntInput
 
@@ -36,6 +37,8 @@ _FLOAT_ARITHMETIC = {
     "sym_sqrt": "aten.sqrt.default",
     "_sym_sqrt": "aten.sqrt.default",
 }
+# A decomposition may call its own op, as `roll` does once for each dim, or lead back to it.
+_MAX_RECURSION = 8
 Lookup = Callable[[fx.Node], Any]
 
 
@@ -43,13 +46,14 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def our_dtype(dtype: torch.dtype) -> str:
+def our_dtype(dtype: torch.dtype, of: str = "a tensor") -> str:
     if _name(dtype) not in (*DTYPES, *REPLACED):
-        raise UnsupportedError(f"dtype {_name(dtype)} is not supported")
+        raise UnsupportedError(f"{of} is {_name(dtype)}, which is not supported")
     return "float32" if _name(dtype) in REPLACED else _name(dtype)
 
 
 def _copied(tensor: torch.Tensor) -> Array:
+    require(not tensor.is_meta, "a weight is on the meta device, so it has no data")
     dtype = getattr(torch, our_dtype(tensor.dtype))
     return tensor.detach().to("cpu", dtype, copy=True).numpy()
 
@@ -66,7 +70,7 @@ def _plain(value: Any) -> Any:
 
 def _by_position(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     rest = op._schema.arguments[len(args) :]
-    return _plain([*args, *(kwargs.get(x.name, x.default_value) for x in rest)])
+    return list(map(_plain, [*args, *(kwargs.get(x.name, x.default_value) for x in rest)]))
 
 
 def _origin(node: fx.Node) -> str:
@@ -89,10 +93,9 @@ class Converter:
             dim = self._sizes.dim(example)
             low, high = (dim.low, dim.high) if isinstance(dim, Dim) else (dim, dim)
             return self._sizes.bind(example, self.builder.int_input(IntInput(name, low, high)))
+        dtype = our_dtype(example.dtype, f"input {name!r}")
         dims = tuple(map(self._sizes.dim, example.shape))
-        return self._checked(
-            self.builder.input(Input(name, our_dtype(example.dtype), dims)), example
-        )
+        return self._checked(self.builder.input(Input(name, dtype, dims)), example)
 
     def constant(self, tensor: torch.Tensor, name: str = "constant") -> Tensor:
         result = self.builder.constant(_copied(tensor), name)
@@ -114,7 +117,14 @@ class Converter:
     def finish(self, outputs: Sequence[Any]) -> Graph:
         """A number among the outputs becomes a tensor of rank 0, and None is left out."""
         b = self.builder
-        graph = b.finish([as_tensor(b, x, default_dtype(x)) for x in outputs if x is not None])
+        tensors = [as_tensor(b, x, default_dtype(x)) for x in outputs if x is not None]
+        for guard, violation in self._sizes.violations():
+            # A graph has no assertions, but this view is free and fails unless its index is 0.
+            b.origin = f"torch.export traced only the shapes for which {guard}"
+            tensors[:1] = [
+                x.op("unsqueeze", dim=0).op("select", dim=0, index=violation) for x in tensors[:1]
+            ]
+        graph = b.finish(tensors)
         used = {dtype for name, dtype in self._replaced.items() if name in graph.bounds}
         return replace(graph, replaced_dtypes=tuple(sorted(used))) if used else graph
 
@@ -141,9 +151,10 @@ class Converter:
             return self._call(node, value)
         except UnsupportedError as error:
             self._unsupported.setdefault(str(error), origin)
-        except Error as error:
+        except Exception as error:
             if not self._unsupported:  # Otherwise a stand-in may be the cause.
-                raise type(error)(f"{error} (in {origin})" if origin else str(error)) from None
+                error.add_note(f"while importing {node.target} in {origin or 'the root module'}")
+                raise
         return pytree.tree_map(self._stand_in, node.meta.get("val"))
 
     def _stand_in(self, example: Any) -> Any:
@@ -156,27 +167,34 @@ class Converter:
         return zero.op("expand", shape=list(map(self._sizes.stand_in, example.shape)))
 
     def _call(self, node: fx.Node, value: Lookup) -> Any:
+        result, example = self._result(node, value), node.meta.get("val")
+        if isinstance(example, torch.SymInt) and not isinstance(result, Tensor):
+            return self._sizes.bind(example, result)
+        try:
+            # Of several results, only those that are used are checked, each at its `getitem`.
+            return self._checked(result, example) if isinstance(example, torch.Tensor) else result
+        except UnsupportedError as error:
+            call = node.all_input_nodes[0] if node.target is operator.getitem else node
+            raise UnsupportedError(f"{call.target}: {error}") from None
+
+    def _result(self, node: fx.Node, value: Lookup) -> Any:
         op, example = functional(node.target), node.meta.get("val")
-        args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+        args: Any = fx.map_arg(node.args, value)
+        kwargs: Any = fx.map_arg(node.kwargs, value)
         if op is operator.getitem:
-            return args[0] and args[0][args[1]]
+            return args[0][args[1]]
         if not isinstance(op, OpOverload):
             return self._float_arithmetic(getattr(op, "__name__", str(op)), args, example)
         found, operands = aten.find(str(op)), pytree.tree_leaves((args, kwargs))
         if self._is_constant(op, operands) and (not found or self._is_wide(operands, example)):
             args, kwargs = pytree.tree_map_only(Tensor, self._to_torch, (args, kwargs))
-            result = pytree.tree_map_only(torch.Tensor, self.constant, op(*args, **kwargs))
-        elif found:
-            arguments = _by_position(op, args, kwargs)
-            if found.function is item and isinstance(example, torch.SymInt):
-                arguments += self._sizes.item_range(example)
-            result = aten.call(self.builder, str(op), arguments)
-        else:
-            result = self._decompose(node, [value(x) for x in node.all_input_nodes])
-        try:
-            return self._checked(result, example)
-        except Error as error:
-            raise type(error)(f"{op}: {error}") from None
+            return pytree.tree_map_only(torch.Tensor, self.constant, op(*args, **kwargs))
+        if not found:
+            return self._decompose(node, [value(x) for x in node.all_input_nodes])
+        arguments = _by_position(op, args, kwargs)
+        if found.function is item and isinstance(example, torch.SymInt):
+            arguments += self._sizes.item_range(example)
+        return aten.call(self.builder, str(op), arguments)
 
     def _float_arithmetic(self, name: str, args: Sequence[Any], example: Any) -> Any:
         """The host computes only integers, so `size ** -0.5` becomes a tensor of rank 0."""
@@ -189,7 +207,7 @@ class Converter:
 
     def _decompose(self, node: fx.Node, inputs: Sequence[Any]) -> Any:
         op = functional(node.target)
-        module = None if op in self._decomposing else decomposed(node)
+        module = decomposed(node) if self._decomposing.count(op) < _MAX_RECURSION else None
         if module is None:
             raise UnsupportedError(str(op))
         self._decomposing.append(op)
@@ -212,26 +230,25 @@ class Converter:
 
     def _is_wide(self, operands: Sequence[Any], example: Any) -> bool:
         """Constants worked out in float64 keep that precision until they are used."""
-        if isinstance(example, torch.Tensor) and _name(example.dtype) in REPLACED:
-            return True
-        return any(isinstance(x, Tensor) and x.name in self._originals for x in operands)
+        tensors = [x for x in operands if isinstance(x, Tensor)]
+        if isinstance(example, torch.Tensor):
+            if example.numel() > max(sum(math.prod(x.shape) for x in tensors), FOLD_LIMIT):
+                return False
+            if _name(example.dtype) in REPLACED:
+                return True
+        return any(x.name in self._originals for x in tensors)
 
     def _to_torch(self, x: Tensor) -> torch.Tensor:
         if x.name in self._originals:
             return self._originals[x.name]
         return torch.from_numpy(self.builder.constants[x.name].copy())
 
-    def _checked(self, result: Any, example: Any) -> Any:
-        if isinstance(example, list | tuple):
-            return [self._checked(x, item) for x, item in zip(result, example)]
-        if isinstance(example, torch.SymInt) and not isinstance(result, Tensor):
-            return self._sizes.bind(example, result)
-        if isinstance(example, torch.Tensor):
-            if result.dtype != our_dtype(example.dtype):
-                raise Error(f"its dtype is {result.dtype} here, but {example.dtype} in PyTorch")
-            if _name(example.dtype) in REPLACED:
-                self._replaced[result.name] = _name(example.dtype)
-            self._sizes.check(result, example)
+    def _checked(self, result: Tensor, example: torch.Tensor) -> Tensor:
+        if result.dtype != our_dtype(example.dtype):
+            raise UnsupportedError(f"its dtype would be {result.dtype}, not {_name(example.dtype)}")
+        if _name(example.dtype) in REPLACED:
+            self._replaced[result.name] = _name(example.dtype)
+        self._sizes.check(result, example)
         return result
 
 

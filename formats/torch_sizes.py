@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -40,25 +40,46 @@ class Sizes:
     def __init__(self, b: Builder, ranges: Mapping[Any, Any]) -> None:
         self._b, self._ranges = b, ranges
         self._known: dict[Any, Size] = {}
-        # Each input symbol at its largest.
+        # Each input symbol at its smallest and at its largest.
+        self._lows: dict[Any, int] = {}
         self._highs: dict[Any, int] = {}
+        # What tracing took to be true of them.
+        self._guards: list[Any] = []
 
     def dim(self, size: int | torch.SymInt) -> int | Dim:
-        """What an input accepts. With no maximum of its own, the example is the largest."""
+        """What an input accepts. With no maximum, the example is the largest."""
         expr = expression(size)
-        if isinstance(expr, int):
-            return expr
+        if isinstance(size, int) or isinstance(expr, int):
+            return int(expr)
         root, scale, offset = _linear(expr)
-        assert isinstance(size, torch.SymInt)
-        limits = self._ranges.get(root) or size.node.shape_env.var_to_range[root]
-        if limits.upper.is_Integer:
-            low, high = int(limits.lower), int(limits.upper)
-        else:
-            low, high = int(limits.lower), (_example(size) - offset) // scale
-            # Export traces as if no size were 0 or 1, but its programs accept them.
-            low = 1 if low == 2 else low
-        self._highs[root] = high
+        env = size.node.shape_env
+        self._guards = [env.replace(guard.expr) for guard in env.guards]
+        limits = self._ranges.get(root) or env.var_to_range[root]
+        bounded = limits.upper.is_Integer
+        high = int(limits.upper) if bounded else (_example(size) - offset) // scale
+        # Export traces as if no size were 0 or 1, and reports that unless the user gave a range.
+        given = bounded and sympy.false not in (x.xreplace({root: high + 1}) for x in self._guards)
+        low = int(limits.lower) if limits.lower.is_Integer else 0
+        low = 1 if low == 2 and not given else low
+        self._lows[root], self._highs[root] = low, high
         return Dim(low * scale + offset, high * scale + offset, str(root), scale, offset)
+
+    def violations(self) -> Iterator[tuple[str, Size]]:
+        """For each guard that the graph relies on, an integer that is positive if it is broken.
+
+        `if height > width` or `int(height * 0.5)` in a module leaves no other trace in its graph.
+        """
+        for guard in dict.fromkeys(filter(_steers, self._guards)):
+            try:
+                left, right = map(self._evaluate, guard.canonical.args)
+            except UnsupportedError:
+                continue
+            relation, b = guard.canonical.rel_op, self._b
+            gap = left - right if relation.startswith("<") else right - left
+            if relation in ("==", "!="):
+                gap = b.integer("sym_max", gap, 0 - gap)
+            excess = 1 - gap if relation == "!=" else gap + int(relation in ("<", ">"))
+            yield str(guard), b.integer("sym_max", excess, 0)
 
     def bind(self, size: int | torch.SymInt, value: Size) -> Size:
         """Say that `value` computes `size`. Gives the first value that was said to."""
@@ -78,7 +99,7 @@ class Sizes:
         bounds = [x if isinstance(x, int) else x.xreplace(self._highs) for x in exprs]
         wrong = (size != x for size, x in zip(tensor.shape, bounds) if _is_number(x))
         if len(bounds) != tensor.rank or any(wrong):
-            raise Error(f"its shape is {tensor.shape} here, but {tuple(bounds)} in PyTorch")
+            raise UnsupportedError(f"its shape would be {tensor.shape}, not {tuple(bounds)}")
         for dim, size in enumerate(example.shape):
             if isinstance(known := tensor.size(dim), Symbol):
                 self._b.know_size(tensor, dim, self.bind(size, known))
@@ -92,15 +113,15 @@ class Sizes:
         limits = self._ranges.get(root) or env.var_to_range[root]
         low = int(limits.lower) if limits.lower.is_Integer else -(2**63)
         high = int(limits.upper) if limits.upper.is_Integer else 2**63 - 1
-        checks = [x.expr.xreplace(self._highs) for x in env.deferred_runtime_asserts.get(root, ())]
-
-        def fails(value: int) -> bool:
-            return any(check.xreplace({root: value}) == sympy.false for check in checks)
-
-        values = range(max(low, 0), min(high, MAX_NUMEL) + 1)
-        allowed = bisect.bisect_left(values, True, key=fails)
-        bounded = allowed and values[allowed - 1] < MAX_NUMEL
-        return low, high, values[allowed - 1] if bounded else min(values.start, high)
+        checks = [check.expr for check in env.deferred_runtime_asserts.get(root, ())]
+        example = _largest(root, checks, self._highs, range(max(low, 0), min(high, MAX_NUMEL) + 1))
+        # PyTorch derives its range as if no length were 1.
+        latest = _largest(root, checks, self._lows, range(max(low, 0), MAX_NUMEL + 1))
+        return (
+            low,
+            max(high, latest or high),
+            min(max(low, 0), high) if example is None else example,
+        )
 
     def stand_in(self, size: int | torch.SymInt) -> Size:
         """Some value for a size that depends on data, so that the import can look further."""
@@ -134,6 +155,29 @@ class Sizes:
             if type(rest).__name__ == "ToFloat" and kind != "CeilToInt" and factor > 0:
                 return scaled(self._evaluate(rest.args[0]), float(factor))
         raise UnsupportedError(f"the size {expr} cannot be computed from the inputs' shapes")
+
+
+def _steers(guard: Any) -> bool:
+    """Whether a guard may have chosen a branch. The others are about strides or sizes 0 and 1."""
+    if not guard.is_Relational:
+        return False
+    if guard.rel_op == "==":
+        return True
+    if any(side.is_number and side <= 2 for side in guard.args):
+        return False
+    plain = [side.is_Atom for side in guard.args]
+    # A bound on one dim is in its range already.
+    return all(plain) if guard.rel_op == "!=" else not all(plain) or len(guard.free_symbols) > 1
+
+
+def _largest(root: Any, checks: list[Any], dims: dict[Any, int], values: range) -> int | None:
+    """The last of `values` before the checks begin to fail, unless nothing bounds it."""
+
+    def fails(value: int) -> bool:
+        return any(check.xreplace(dims | {root: value}) == sympy.false for check in checks)
+
+    allowed = values[: bisect.bisect_left(values, True, key=fails)]
+    return allowed[-1] if allowed and allowed[-1] < MAX_NUMEL else None
 
 
 def _is_number(x: Any) -> bool:

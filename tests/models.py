@@ -150,6 +150,22 @@ def convnext_tiny():
     return First(transformers.ConvNextForImageClassification(config), "pixel_values")
 
 
+def tiny_bert():
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=99, hidden_size=32, num_hidden_layers=2, num_attention_heads=4
+    )
+    return First(transformers.BertModel(config), "input_ids", "attention_mask").eval()
+
+
+def tiny_gpt2():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=4)
+    return First(transformers.GPT2LMHeadModel(config), "input_ids", use_cache=False).eval()
+
+
 RANDOM = {
     "resnet18": lambda: resnet((2, 2, 2, 2), 1),
     "resnet50": lambda: resnet((3, 4, 6, 3), 4),

@@ -59,6 +59,11 @@ def empty_strided(b: Builder, shape: Sizes, _: Sizes, dtype: str | None = None) 
     return full(b, shape, 0.0, dtype)
 
 
+@rule("new_empty_strided")
+def new_empty_strided(x: Tensor, shape: Sizes, _: Sizes, dtype: str | None = None) -> Tensor:
+    return new_full(x, shape, 0.0, dtype)
+
+
 Number = Symbol | Scalar
 
 

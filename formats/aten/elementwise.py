@@ -85,6 +85,8 @@ def bitwise_not(x: Tensor) -> Tensor:
 
 def _scaled(op: str, a: Operand, b: Operand, alpha: Operand) -> Tensor:
     dtype = result_type(a, b)
+    if isinstance(a, Tensor) and b == 0 and dtype not in FLOATS:
+        return a.to(dtype)
     if alpha == 1:
         return apply(op, a, b)
     if isinstance(b, int | float) and isinstance(alpha, int | float) and dtype in FLOATS:
@@ -117,6 +119,14 @@ def div(a: Operand, b: Operand, mode: str | None = None) -> Tensor:
         return apply("div", a, b, dtype=floating(result_type(a, b)))
     require(mode in ("floor", "trunc"), f"unknown rounding mode {mode!r}")
     return apply("floor_divide" if mode == "floor" else "div_trunc", a, b)
+
+
+def _ignoring_nan(a: Tensor, b: Tensor, *, op: str) -> Tensor:
+    return where(a.op("ne", a), b, where(b.op("ne", b), a, apply(op, a, b)))
+
+
+rule("fmax")(functools.partial(_ignoring_nan, op="maximum"))
+rule("fmin")(functools.partial(_ignoring_nan, op="minimum"))
 
 
 @rule("atan2")
@@ -212,7 +222,7 @@ def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
 
 
 @rule("_to_copy", "to.dtype", "to.dtype_layout")
-@exact("dim_order_ops._to_dim_order_copy.default")
+@exact("dim_order_ops._to_dim_order_copy.default", "prims.convert_element_type.default")
 def cast(x: Tensor, dtype: str | None = None) -> Tensor:
     return x.to(dtype)
 

@@ -150,6 +150,19 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fa
     return permute(reshape_as(result, moved), [order.index(d) for d in range(x.rank)])
 
 
+@rule("one_hot")
+def one_hot(index: Tensor, classes: Size = -1) -> Tensor:
+    if classes == -1:
+        raise UnsupportedError("without num_classes, a shape would depend on data")
+    every = positions(index.builder, classes)
+    return unsqueeze(embedding(every, index), -1).op("eq", every).to("int64")
+
+
+@rule("take")
+def take(x: Tensor, index: Tensor) -> Tensor:
+    return flatten(x).op("index_select", index, dim=0, wrap=True)
+
+
 def _triangle(x: Tensor, diagonal: Size = 0, *, keep: str) -> Tensor:
     rows, columns = (positions(x.builder, size) for size in x.sizes[-2:])
     if isinstance(diagonal, int):

@@ -21,11 +21,23 @@ def identity(x: Tensor) -> Tensor:
 
 @rule("view", "reshape", "_unsafe_view")
 def reshape(x: Tensor, shape: Sizes) -> Tensor:
-    if list(shape) == x.sizes:
+    shape = [_missing_size(x, shape) if size == -1 else size for size in shape]
+    if shape == x.sizes:
         return x
-    if sum(isinstance(size, Symbol) for size in shape) == 1 and not {0, -1} & set(shape):
+    # The host computes a -1 for nothing, but a symbolic integer costs it a node.
+    if len(_symbols(shape)) == 1 and not {0, -1} & set(shape):
         shape = [-1 if isinstance(size, Symbol) else size for size in shape]
     return x.op("reshape", shape=shape)
+
+
+def _symbols(sizes: Sizes) -> list[str]:
+    return sorted(size.name for size in sizes if isinstance(size, Symbol))
+
+
+def _missing_size(x: Tensor, shape: Sizes) -> int:
+    """What the -1 in `shape` always is, or -1 again if it varies."""
+    have, known = (math.prod(n for n in sizes if isinstance(n, int)) for sizes in (x.sizes, shape))
+    return have // -known if known < 0 and _symbols(shape) == _symbols(x.sizes) else -1
 
 
 @rule("view_as", "reshape_as")
@@ -40,7 +52,7 @@ def flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
 
 
 def product(sizes: Sizes) -> Size:
-    result: Size = math.prod(sizes)  # type: ignore[arg-type]
+    result: Size = math.prod(sizes)
     return result
 
 
@@ -259,3 +271,12 @@ def constant_pad_nd(x: Tensor, pad: Sizes, value: Operand = 0) -> Tensor:
     amounts = [*pad, *[0] * (2 * x.rank - len(pad))]
     fill = checked(value, x.dtype)
     return x.op("constant_pad_nd", fill, before=amounts[-2::-2], after=amounts[::-2])
+
+
+@rule("diagonal")
+def diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+    pair = [x.dim(first), x.dim(second)]
+    x = permute(x, [*(dim for dim in range(x.rank) if dim not in pair), *pair])
+    x = sliced(x, -1 if offset > 0 else -2, abs(offset))
+    count = x.builder.integer("sym_min", x.size(-2), x.size(-1))
+    return sliced(sliced(flatten(x, -2), -1, step=x.size(-1) + 1), -1, 0, count)

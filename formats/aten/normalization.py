@@ -121,6 +121,8 @@ def batch_norm_no_training(
     weight = weight or full(x.builder, centre.sizes, 1.0, centre.dtype)
     bias = bias or full(x.builder, centre.sizes, 0.0, centre.dtype)
     unused = full(x.builder, (0,), 0.0, centre.dtype)
+    if 0 in x.sizes:
+        return [x, unused, unused]
     return [_norm("batch_norm", x, weight, bias, centre, variance, eps=eps), unused, unused]
 
 
@@ -140,11 +142,7 @@ def batch_norm_no_stats(
     return [result, *_statistics(x, dims, eps, keepdim=False)]
 
 
-@rule(
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "_native_batch_norm_legit_functional",
-)
+@rule("native_batch_norm", "_native_batch_norm_legit_functional")
 def native_batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -158,7 +156,9 @@ def native_batch_norm(
     if centre is None or variance is None:
         return batch_norm_no_stats(x, weight, bias, training, momentum, eps)
     refuse_training(training)
-    return batch_norm_no_training(x, weight, bias, centre, variance, momentum, eps)
+    results = batch_norm_no_training(x, weight, bias, centre, variance, momentum, eps)
+    # Only the functional form has the last two, which are the running statistics afterwards.
+    return [*results, centre, variance]
 
 
 @rule("batch_norm")
@@ -173,3 +173,19 @@ def batch_norm(
     eps: float,
 ) -> Tensor:
     return native_batch_norm(x, weight, bias, centre, variance, training, momentum, eps)[0]
+
+
+@rule("instance_norm")
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centre: Tensor | None,
+    variance: Tensor | None,
+    own_statistics: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    if centre is None:
+        return group_norm(x, x.size(1), weight, bias, eps)
+    return batch_norm(x, weight, bias, centre, variance, own_statistics, momentum, eps)

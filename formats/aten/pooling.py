@@ -1,8 +1,14 @@
 """Pooling. The 1-D forms reach these through PyTorch's decompositions."""
 
+import numpy as np
+
 from texeltwin.formats.aten.convolution import per_dim
+from texeltwin.formats.aten.movement import expand, flatten, select, unsqueeze
+from texeltwin.formats.aten.reduction import extreme, position
 from texeltwin.formats.aten.registry import Ints, Sizes, rule
-from texeltwin.formats.builder import Tensor
+from texeltwin.formats.builder import Symbol, Tensor
+from texeltwin.reference.dtypes import Array
+from texeltwin.reference.errors import UnsupportedError
 
 
 def _window(kernel: Ints, stride: Ints, padding: Ints, ceil_mode: bool) -> dict[str, object]:
@@ -56,3 +62,28 @@ def avg_pool2d(
 @rule("adaptive_avg_pool2d", "_adaptive_avg_pool2d")
 def adaptive_avg_pool2d(x: Tensor, size: Sizes) -> Tensor:
     return x if list(size) == x.sizes[-2:] else x.op("adaptive_avg_pool2d", size=size)
+
+
+def _adaptive_taps(size: int, count: int) -> Array:
+    """The inputs that each output covers. A short window repeats its last one."""
+    scaled = np.arange(count + 1) * size
+    starts, ends = scaled[:-1, None] // count, -(-scaled[1:, None] // count)
+    taps: Array = np.minimum(starts + np.arange((ends - starts).max(initial=1)), ends - 1)
+    return taps
+
+
+@rule("adaptive_max_pool2d")
+def adaptive_max_pool2d(x: Tensor, size: Ints) -> list[Tensor]:
+    plane = flatten(x, -2)
+    if list(size) == [1, 1]:
+        windows = unsqueeze(unsqueeze(plane, -2), -2)
+        return [extreme(windows, [-1], op="amax"), position(windows, -1, op="argmax")]
+    if any(isinstance(n, Symbol) for n in x.sizes[-2:]):
+        raise UnsupportedError("a dynamic height or width can be pooled only to 1 by 1")
+    rows, columns = map(_adaptive_taps, x.shape[-2:], size)
+    places = rows[:, None, :, None] * x.shape[-1] + columns[:, None]
+    table = flatten(x.builder.constant(places.astype(np.int64)), -2)
+    windows = plane.op("index_select", table, dim=plane.rank - 1, wrap=False)
+    best = position(windows, -1, keepdim=True, op="argmax")
+    indices = expand(table, windows.sizes).op("gather", best, dim=windows.rank - 1)
+    return [extreme(windows, [-1], op="amax"), select(indices, -1, 0)]

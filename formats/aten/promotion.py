@@ -71,7 +71,8 @@ def builder_of(operands: Sequence[Operand]) -> Builder:
 
 
 def as_tensor(b: Builder, x: Operand, dtype: str) -> Tensor:
-    return x.to(dtype) if isinstance(x, Tensor) else scalar(b, checked(x, dtype), dtype)
+    x = checked(x, dtype)
+    return x if isinstance(x, Tensor) else scalar(b, x, dtype)
 
 
 def _unwrapped(x: Operand) -> Operand:

@@ -4,9 +4,7 @@ from texeltwin.formats.aten.creation import full
 from texeltwin.formats.aten.matrix import linear
 from texeltwin.formats.aten.movement import (
     flatten,
-    repeat_interleave,
     reshape,
-    reshape_as,
     select,
     sliced,
     transpose,
@@ -40,9 +38,9 @@ def dequantize_per_channel_group(
     dtype = dtype or "float32"
     packed = stored in ("int4", "uint4")
     rows = _rows(codes)
-    scales, *rest = (reshape(x.to(dtype), [rows.size(0), -1]) for x in (scales, zeros) if x)
+    groups = [x and reshape(x.to(dtype), [rows.size(0), -1]) for x in (scales, zeros)]
     encoding = stored if packed else codes.dtype
-    result = rows.op("dequantize", scales, *rest or [None], encoding=encoding)
+    result = rows.op("dequantize", *groups, encoding=encoding)
     return reshape(result, [*codes.sizes[:-1], result.size(1)])
 
 

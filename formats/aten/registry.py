@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from texeltwin.formats.builder import Builder, Size, Tensor
+from texeltwin.formats.builder import Builder, Operand, Size, Tensor
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error, UnsupportedError
 
@@ -72,9 +72,14 @@ def _argument(parameter: inspect.Parameter, value: Any, dtype: str | None) -> An
         return dtype
     if value is None and parameter.default is not parameter.empty:
         return parameter.default
+    items = value if isinstance(value, list) else [value]
+    if parameter.annotation in _WHOLE and any(isinstance(x, Tensor) for x in items):
+        raise UnsupportedError(f"its {parameter.name} depends on data that the graph computes")
     # A file may store equal numbers once, whatever their types.
     if parameter.annotation in _WHOLE or dtype not in (None, *FLOATS):
         return _whole(value)
+    if dtype in FLOATS and type(value) is int and parameter.annotation in (Operand, Operand | None):
+        return float(value)
     return bool(value) if parameter.annotation is bool else value
 
 

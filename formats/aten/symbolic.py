@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from texeltwin.formats.aten.movement import product, reshape, select
+from texeltwin.formats.aten.promotion import wide
 from texeltwin.formats.aten.registry import exact, rule
 from texeltwin.formats.builder import Builder, Operand, Size, Tensor
 from texeltwin.reference.dtypes import INTEGERS
@@ -57,7 +58,7 @@ def item(x: Tensor, low: int = -(2**63), high: int = 2**63 - 1, example: int = 0
         return number
     source = x.builder.element_of_input(x) if x.dtype in INTEGERS else None
     if source is None:
-        return reshape(x, ())
+        return reshape(x, ()).to(wide(x.dtype))
     return x.builder.integer(
         "item", source[0], index=source[1], low=low, high=high, example=example
     )
