@@ -13,6 +13,10 @@ class DataError(Error):
     """The values in a tensor are invalid for an op, such as an index out of range."""
 
 
+class ShaderError(Error):
+    """A shader does not compile."""
+
+
 class DeviceError(Error):
     """There is no usable Vulkan device, or the one in use failed."""
 

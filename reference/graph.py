@@ -163,11 +163,15 @@ class Graph:
         arrays = {**self.constants, **{state.name: state.start for state in self.states}}
         return {name: Meta(array.shape, dtype_of(array)) for name, array in arrays.items()}
 
+    @property
+    def largest_sizes(self) -> list[Shape | int]:
+        return [x.high if isinstance(x, IntInput) else x.shape for x in self.inputs]
+
     @cached_property
     def bounds(self) -> Metas:
         """Every value with the inputs at their largest. Computing this validates the graph."""
         self._check_names()
-        metas = self.infer([x.high if isinstance(x, IntInput) else x.shape for x in self.inputs])
+        metas = self.infer(self.largest_sizes)
         for name in (*self._stored, *(x.name for x in self.inputs if isinstance(x, Input))):
             check_limits(metas[name])
         for node in self.nodes:

@@ -1,7 +1,7 @@
 """What a graph accepts, and the checks on what a caller passes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -46,6 +46,26 @@ class IntInput:
     name: str
     low: int
     high: int
+
+
+def smaller_sizes(inputs: Sequence[Input | IntInput]) -> list[tuple[Shape | int, ...]]:
+    """A few sets of sizes below the bounds: just under, halfway down, and the least."""
+
+    def lower(dim: int | Dim | IntInput, steps: Callable[[int], int]) -> int:
+        if isinstance(dim, int):
+            return dim
+        scale = dim.scale if isinstance(dim, Dim) else 1
+        room = (dim.high - max(dim.low, min(dim.high, 1))) // scale
+        return dim.high - scale * min(steps(room), room)
+
+    def sizes(steps: Callable[[int], int]) -> tuple[Shape | int, ...]:
+        return tuple(
+            lower(x, steps) if isinstance(x, IntInput) else tuple(lower(d, steps) for d in x.dims)
+            for x in inputs
+        )
+
+    found = [sizes(lambda _: 1), sizes(lambda room: room // 2), sizes(lambda room: room)]
+    return [x for x in dict.fromkeys(found) if x != sizes(lambda _: 0)]
 
 
 def _check_count(inputs: Sequence[Input | IntInput], given: Sequence[object]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error
@@ -78,13 +78,21 @@ class Observation:
     stray_write: Shape | None = None
 
 
-@dataclass(frozen=True)
-class Access:
+class Command(NamedTuple):
     """The byte ranges, each (allocation, start, end), that one recorded command touches."""
 
     shader: str
     reads: tuple[tuple[int, int, int], ...]
     writes: tuple[tuple[int, int, int], ...]
+
+
+class Timing(NamedTuple):
+    """One shader's part in a run, in seconds. `name` is the value that it works on."""
+
+    shader: str
+    name: str
+    start: float
+    duration: float
 
 
 @runtime_checkable
@@ -101,5 +109,5 @@ class Observable(Protocol):
     def observe(self, arguments: Arguments) -> Iterator[Observation]:
         """Run without advancing the state. Gives the inputs, then results in graph order."""
 
-    def commands(self) -> Sequence[Access | None]:
+    def commands(self) -> Sequence[Command | None]:
         """What the last `run` submitted, with None for each barrier."""

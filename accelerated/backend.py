@@ -1,0 +1,47 @@
+"""The Vulkan twin as a backend."""
+
+import weakref
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from texeltwin.accelerated.binding import Binder, StandIns
+from texeltwin.accelerated.device import Device
+from texeltwin.accelerated.pipelines import Pipelines
+from texeltwin.accelerated.program import VulkanProgram
+from texeltwin.accelerated.source import Sources
+from texeltwin.reference.errors import UnsupportedError
+from texeltwin.reference.graph import Graph
+from texeltwin.reference.op import Meta
+from texeltwin.reference.protocol import Options
+
+
+def _close_programs(programs: "weakref.WeakSet[VulkanProgram]") -> None:
+    for program in list(programs):
+        program.close()
+
+
+class VulkanBackend:
+    def __init__(self, device: int | str | None = None, shaders: Path | None = None, validate: bool = False) -> None:
+        sources = Sources(shaders)
+        cleanup = ExitStack()
+        self.close = weakref.finalize(self, cleanup.close)
+        self.device = cleanup.enter_context(closing(Device(device, validate)))
+        self.pipelines = cleanup.enter_context(closing(Pipelines(self.device, sources)))
+        self._stand_ins = cleanup.enter_context(closing(StandIns(self.device)))
+        self._programs: weakref.WeakSet[VulkanProgram] = weakref.WeakSet()
+        cleanup.callback(_close_programs, self._programs)
+        self.description = self.device.adapter.description
+
+    def binder(self, options: Options) -> Binder:
+        limits = self.device.limits.lowered(options.limits)
+        return Binder(self.device, self.pipelines, self._stand_ins, limits)
+
+    def compile(self, graph: Graph, options: Options) -> VulkanProgram:
+        binder = self.binder(options)
+        if not binder.limits.int64:
+            wide = [name for name, x in graph.bounds.items() if isinstance(x, Meta) and x.dtype == "int64"]
+            if wide:
+                raise UnsupportedError(f"{self.description} has no int64, which {wide[0]} needs")
+        program = VulkanProgram(graph, options, binder)
+        self._programs.add(program)
+        return program

@@ -1,0 +1,213 @@
+"""From dispatches to what a command buffer needs: pipelines, parameters and descriptor sets."""
+
+import array
+import functools
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from texeltwin.accelerated.commands import Bound, Commands, Queue
+from texeltwin.accelerated.device import Device
+from texeltwin.accelerated.dispatch import Access, Choice, Dispatch
+from texeltwin.accelerated.limits import Limits
+from texeltwin.accelerated.memory import (
+    ALIGNMENT,
+    IMAGE_FORMATS,
+    Buffer,
+    Heap,
+    Image,
+    Resource,
+    Use,
+    pack_descriptor,
+)
+from texeltwin.accelerated.pipelines import Pipelines
+from texeltwin.accelerated.source import ACCESS_WORDS, Kernel, Port
+from texeltwin.accelerated.tensor import Literal
+from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, number, vk
+from texeltwin.reference.layout import STORAGES, ceil_div, round_up
+
+_DESCRIPTOR_TYPES = (
+    vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER,
+    vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
+    vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE,
+    vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE,
+)
+# The two words at the end of an Access.
+_LITERAL_WORDS = (ACCESS_WORDS - 2, ACCESS_WORDS - 1)
+
+
+class StandIns:
+    """What to bind for the storages that a generic kernel declares and does not use.
+
+    Validation takes every writable binding as written, so no two outputs share a stand-in.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._lock = threading.Lock()
+        self._heaps: list[Heap] = []
+        self._known: dict[tuple[str, int], dict[str, bytes]] = {}
+
+    def get(self, dtype: str, serial: int) -> dict[str, bytes]:
+        """A descriptor for each storage."""
+        if (dtype, serial) not in self._known:
+            with self._lock:
+                self._known[dtype, serial] = self._make(dtype)
+        return self._known[dtype, serial]
+
+    def _make(self, dtype: str) -> dict[str, bytes]:
+        buffer = Buffer(1)
+        # See `guarded` in slots.py for why no side is a power of two.
+        extents = {"texture_3d": (3, 3, 3), "texture_2d": (3, 3, 1)}
+        images = [Image(x, dtype, extents[x]) for x in extents if dtype in IMAGE_FORMATS]
+        self._heaps.append(Heap(self._device, Use.DEVICE, [buffer, *images]))
+        with closing(Queue(self._device)) as queue:
+            commands = Commands(queue)
+            commands.barrier(images)
+            commands.run()
+        return {"buffer": buffer.descriptors(buffer.nbytes)} | {x.storage: x.descriptor for x in images}
+
+    def close(self) -> None:
+        while self._heaps:
+            self._heaps.pop().close()
+
+
+@functools.cache
+def _generic_port(name: str, dtype: str, writable: bool) -> Port:
+    return Port(name, dtype, writable, STORAGES if dtype in IMAGE_FORMATS else ("buffer",))
+
+
+class Binder:
+    """Chooses each dispatch's kernel, for one program.
+
+    A generic kernel reads every parameter at run time, even its tensors' storage, so a few of them
+    serve all the graphs of a campaign. A specialized one has each word compiled in, until that word
+    is seen to change with the shape.
+    """
+
+    def __init__(self, device: Device, pipelines: Pipelines, stand_ins: StandIns, limits: Limits) -> None:
+        self.device, self.pipelines, self.stand_ins = device, pipelines, stand_ins
+        self.limits = limits
+        self.page_bytes = 1 << max(limits.buffer_bytes, ALIGNMENT).bit_length() - 1
+        self._features = (
+            ("HAS_8BIT_STORAGE", int(limits.storage_8bit)),
+            ("HAS_16BIT_STORAGE", int(limits.storage_16bit)),
+            ("HAS_INT64", int(limits.int64)),
+        )
+        self._constants: dict[object, tuple[int | None, ...]] = {}
+
+    def learn(self, dispatch: Dispatch, words: Sequence[int]) -> None:
+        """Keep as constants only the words that have had one value at every shape so far."""
+        key = (dispatch.site, dispatch.shader, len(words))
+        known = self._constants.get(key)
+        if known is None:
+            floats = set(_float_words(dispatch))
+            known = tuple(None if i in floats else int(word) for i, word in enumerate(words))
+        self._constants[key] = tuple([old if old == word else None for old, word in zip(known, words)])
+
+    def kernel(self, dispatch: Dispatch, word_count: int) -> Kernel:
+        ports = [self._port("y", dispatch.y, True, dispatch.specialized)]
+        ports += [self._port(*item, False, dispatch.specialized) for item in dispatch.inputs.items()]
+        return Kernel(
+            dispatch.shader,
+            dispatch.defines,
+            tuple(ports),
+            self._constants[dispatch.site, dispatch.shader, word_count] if dispatch.specialized else None,
+            tuple([x.options for x in dispatch.params.values() if type(x) is Choice]),
+            dispatch.status is not None,
+            self._features,
+        )
+
+    def _port(self, name: str, access: Access, writable: bool, specialized: bool) -> Port:
+        resource = access.tensor.resource
+        port = _generic_port(name, access.tensor.dtype, writable)
+        if specialized:
+            port = Port(*port[:3], () if isinstance(resource, Literal) else (resource.storage,))
+        if isinstance(resource, Buffer) and resource.nbytes > self.page_bytes:
+            return Port(*port[:4], ceil_div(resource.nbytes, self.page_bytes), self.page_bytes)
+        return port
+
+
+def _float_words(dispatch: Dispatch) -> Iterator[int]:
+    """These are never compiled in: a compiler would fold `x * 0.0` to 0 even for a NaN."""
+    start = 0
+    for value in dispatch.params.values():
+        if isinstance(value, float):
+            yield start
+        start += len(value) if type(value) is tuple else 1
+    for access in dispatch.accesses:
+        if isinstance(access.tensor.resource, Literal):
+            yield from (start + i for i in _LITERAL_WORDS)
+        start += ACCESS_WORDS
+
+
+class Batch:
+    """Dispatches made ready together. Their parameters lie end to end in `params`."""
+
+    def __init__(self, binder: Binder, dispatches: Sequence[Dispatch]) -> None:
+        self._binder, self._dispatches = binder, dispatches
+        self._pool = NULL
+        self._kernels, self._ranges, blocks, end = [], [], [], 0
+        all_words = [dispatch.words() for dispatch in dispatches]
+        # Dispatches that share a site must all be seen before any of them gets its kernel.
+        for dispatch, words in zip(dispatches, all_words):
+            if dispatch.specialized:
+                binder.learn(dispatch, words)
+        for dispatch, words in zip(dispatches, all_words):
+            self._kernels.append(binder.kernel(dispatch, len(words)))
+            block = array.array("i", words).tobytes().ljust(round_up(4 * len(words), ALIGNMENT), b"\0")
+            blocks.append(block)
+            self._ranges.append((end, len(block)))
+            end += len(block)
+        self.params = np.frombuffer(b"".join(blocks), np.uint8)
+
+    def bind(self, params: Buffer) -> list[Bound]:
+        """Call this once the resources have memory. `params` must hold ours whenever they run."""
+        binder, device, count = self._binder, self._binder.device.handle, len(self._dispatches)
+        if not count:
+            return []
+        pipelines = [binder.pipelines.get(k, d.params) for k, d in zip(self._kernels, self._dispatches)]
+        most = sum(pipeline.descriptors for pipeline in pipelines)
+        sizes = ffi.new("VkDescriptorPoolSize[]", [(kind, most) for kind in _DESCRIPTOR_TYPES])
+        self._pool = create("DescriptorPool", device, maxSets=count, poolSizeCount=len(sizes), pPoolSizes=sizes)
+        layouts = ffi.new("VkDescriptorSetLayout[]", [x.set_layout for x in pipelines])
+        info = new("DescriptorSetAllocateInfo", descriptorPool=self._pool, descriptorSetCount=count, pSetLayouts=layouts)
+        self._sets = ffi.new("VkDescriptorSet[]", count)
+        check(lib.vkAllocateDescriptorSets(device, info, self._sets), "vkAllocateDescriptorSets")
+        handle, bound = number(params.handle), []
+        for i, (dispatch, pipeline) in enumerate(zip(self._dispatches, pipelines)):
+            start, size = self._ranges[i]
+            data = pack_descriptor(handle, params.offset + start, size) + self._descriptors(i)
+            lib.vkUpdateDescriptorSetWithTemplate(device, self._sets[i], pipeline.template, ffi.from_buffer(data))
+            rows = ceil_div(dispatch.workgroups, binder.limits.workgroups)
+            grid = (ceil_div(dispatch.workgroups, rows), rows)
+            writes = _resources([dispatch.y]) + ([dispatch.status] if dispatch.status else [])
+            reads = _resources(dispatch.inputs.values())
+            bound.append(Bound(dispatch.shader, pipeline, self._sets + i, grid, reads, writes))
+        return bound
+
+    def _descriptors(self, i: int) -> bytes:
+        dispatch, page_bytes = self._dispatches[i], self._binder.page_bytes
+        parts = [dispatch.status.descriptors(page_bytes)] if dispatch.status else []
+        accesses = dispatch.accesses
+        for port, access in zip(self._kernels[i].ports, accesses):
+            resource = access.tensor.resource
+            own = None if isinstance(resource, Literal) else resource.storage
+            for storage in port.storages:
+                if storage != own:
+                    parts.append(self._binder.stand_ins.get(port.dtype, i + 1 if port.writable else 0)[storage])
+                elif isinstance(resource, Buffer):
+                    parts.append(resource.descriptors(page_bytes))
+                elif isinstance(resource, Image):
+                    parts.append(resource.descriptor)
+        return b"".join(parts)
+
+    def close(self) -> None:
+        lib.vkDestroyDescriptorPool(self._binder.device.handle, self._pool, NULL)
+        self._pool = NULL
+
+
+def _resources(accesses: Iterable[Access]) -> list[Resource]:
+    return [x for access in accesses if not isinstance(x := access.tensor.resource, Literal)]

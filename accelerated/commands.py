@@ -1,0 +1,166 @@
+"""Command buffers, with a barrier wherever two commands meet in the same memory."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from texeltwin.accelerated.device import Device
+from texeltwin.accelerated.memory import WHOLE_IMAGE, Buffer, Image, Region, Resource
+from texeltwin.accelerated.pipelines import Pipeline
+from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
+from texeltwin.reference.protocol import Command
+
+# Bytes of this are NaN in both float types.
+POISON = 0xFF
+_COMPUTE_STAGE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+_ALL_STAGES = _COMPUTE_STAGE | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+_SHADER_ACCESS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
+_WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+_ALL_ACCESS = _SHADER_ACCESS | _WRITES | vk.VK_ACCESS_TRANSFER_READ_BIT
+_BETWEEN_SHADERS = new("MemoryBarrier", srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT, dstAccessMask=_SHADER_ACCESS)
+_BETWEEN_ALL = new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_ALL_ACCESS)
+_AT_END = new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_ALL_ACCESS | vk.VK_ACCESS_HOST_READ_BIT)
+_BEGIN = new("CommandBufferBeginInfo")
+_BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_GENERAL = vk.VK_IMAGE_LAYOUT_GENERAL
+_ONE_LAYER = (vk.VK_IMAGE_ASPECT_COLOR_BIT, 0, 0, 1)
+# A barrier at least this often keeps the search for overlaps from growing with the graph.
+_MAX_PENDING = 128
+
+
+class Bound(NamedTuple):
+    """A dispatch that is ready to record."""
+
+    shader: str
+    pipeline: Pipeline
+    descriptor_set: Any
+    grid: tuple[int, int]
+    reads: Sequence[Resource]
+    writes: Sequence[Resource]
+
+
+def _overlap(regions: Iterable[Region], pending: Sequence[Region]) -> bool:
+    for memory, start, end in regions:
+        for other, other_start, other_end in pending:
+            if memory == other and start < other_end and other_start < end:
+                return True
+    return False
+
+
+class Queue:
+    """One user's way to the device: its command pool and its fence."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.pool = create("CommandPool", device.handle, queueFamilyIndex=device.family)
+        self.fence = ffi.new("VkFence*", create("Fence", device.handle))
+
+    def close(self) -> None:
+        lib.vkDestroyCommandPool(self.device.handle, self.pool, NULL)
+        lib.vkDestroyFence(self.device.handle, self.fence[0], NULL)
+
+
+class Commands:
+    """Record, then `run` any number of times.
+
+    Each of the `fresh` images has undefined contents at the start, because it is new or shares its
+    memory, and so takes the general layout just before it is first written.
+    """
+
+    def __init__(self, queue: Queue, fresh: Iterable[Resource] = (), transfers: bool = False) -> None:
+        self._queue = queue
+        self._fresh = {x for x in fresh if isinstance(x, Image)}
+        self._stages, self._between = (_ALL_STAGES, _BETWEEN_ALL) if transfers else (_COMPUTE_STAGE, _BETWEEN_SHADERS)
+        self._reads: list[Region] = []
+        self._writes: list[Region] = []
+        self._submission = None
+        self.log: list[Command | None] = []
+        self._handles = ffi.new("VkCommandBuffer*")
+        info = new("CommandBufferAllocateInfo", commandPool=queue.pool, commandBufferCount=1)
+        check(lib.vkAllocateCommandBuffers(queue.device.handle, info, self._handles), "vkAllocateCommandBuffers")
+        self.handle = self._handles[0]
+        check(lib.vkBeginCommandBuffer(self.handle, _BEGIN), "vkBeginCommandBuffer")
+
+    def barrier(self, images: Sequence[Image] = ()) -> None:
+        """Wait for all earlier commands, and move `images` to the general layout."""
+        moves = [
+            new(
+                "ImageMemoryBarrier",
+                srcAccessMask=self._between.srcAccessMask,
+                dstAccessMask=self._between.dstAccessMask,
+                newLayout=_GENERAL,
+                image=image.handle,
+                subresourceRange=WHOLE_IMAGE,
+            )
+            for image in images
+        ]
+        array = ffi.new("VkImageMemoryBarrier[]", [x[0] for x in moves]) if moves else NULL
+        lib.vkCmdPipelineBarrier(
+            self.handle, self._stages, self._stages, 0, 1, self._between, 0, NULL, len(moves), array
+        )
+        self._reads, self._writes = [], []
+        self.log.append(None)
+
+    def discard(self, resources: Iterable[Resource]) -> None:
+        """Ready these for writing, all at once, whatever they held."""
+        if images := [x for x in resources if isinstance(x, Image)]:
+            self.barrier(images)
+
+    def poison(self, source: Buffer, targets: Iterable[Resource]) -> None:
+        """Fill each target with POISON, by way of a mapped buffer that is as large as any."""
+        source.mapped[:] = POISON
+        for target in targets:
+            self.copy(source, target)
+
+    def _touch(self, name: str, reads: Sequence[Resource], writes: Sequence[Resource]) -> None:
+        read, written = tuple([x.region for x in reads]), tuple([x.region for x in writes])
+        fresh = [x for x in writes if isinstance(x, Image) and x in self._fresh]
+        if (
+            fresh
+            or len(self._reads) + len(self._writes) > _MAX_PENDING
+            or _overlap(read + written, self._writes)
+            or _overlap(written, self._reads)
+        ):
+            self.barrier(fresh)
+            self._fresh.difference_update(fresh)
+        self._reads += read
+        self._writes += written
+        self.log.append(Command(name, read, written))
+
+    def dispatch(self, bound: Bound) -> None:
+        self._touch(bound.shader, bound.reads, bound.writes)
+        pipeline = bound.pipeline
+        lib.vkCmdBindPipeline(self.handle, _BIND_POINT, pipeline.handle)
+        lib.vkCmdBindDescriptorSets(self.handle, _BIND_POINT, pipeline.layout, 0, 1, bound.descriptor_set, 0, NULL)
+        lib.vkCmdDispatch(self.handle, *bound.grid, 1)
+
+    def copy(self, source: Resource, target: Resource) -> None:
+        """Transfer raw memory, as much as the smaller holds. At most one of the two is an image."""
+        self._touch("transfer", [source], [target])
+        if isinstance(source, Buffer) and isinstance(target, Buffer):
+            extent = (source.offset, target.offset, min(source.nbytes, target.nbytes))
+            lib.vkCmdCopyBuffer(self.handle, source.handle, target.handle, 1, ffi.new("VkBufferCopy*", extent))
+        elif isinstance(source, Buffer) and isinstance(target, Image):
+            region = _whole(source, target)
+            lib.vkCmdCopyBufferToImage(self.handle, source.handle, target.handle, _GENERAL, 1, region)
+        else:
+            assert isinstance(source, Image)
+            assert isinstance(target, Buffer)
+            region = _whole(target, source)
+            lib.vkCmdCopyImageToBuffer(self.handle, source.handle, _GENERAL, target.handle, 1, region)
+
+    def run(self) -> None:
+        device = self._queue.device
+        if self._submission is None:
+            # This also orders the next submission after this one, so none needs a barrier first.
+            stages = _ALL_STAGES | vk.VK_PIPELINE_STAGE_HOST_BIT
+            lib.vkCmdPipelineBarrier(self.handle, _ALL_STAGES, stages, 0, 1, _AT_END, 0, NULL, 0, NULL)
+            check(lib.vkEndCommandBuffer(self.handle), "vkEndCommandBuffer")
+            self._submission = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles)
+        device.submit(self._submission, self._queue.fence)
+
+    def close(self) -> None:
+        lib.vkFreeCommandBuffers(self._queue.device.handle, self._queue.pool, 1, self._handles)
+
+
+def _whole(buffer: Buffer, image: Image) -> Any:
+    return ffi.new("VkBufferImageCopy*", (buffer.offset, 0, 0, _ONE_LAYER, (0, 0, 0), image.extents))

@@ -1,0 +1,152 @@
+"""A logical device with one compute queue, shared by every model on it."""
+
+import threading
+from typing import Any
+
+from texeltwin.accelerated.instance import Instance, names_array
+from texeltwin.accelerated.limits import Limits
+from texeltwin.accelerated.vk import NULL, check, ffi, lib, listed, new, text, vk
+from texeltwin.reference.errors import DeviceError, Error
+
+# The optional features that shaders use: by struct, its extension and the members to enable.
+_FEATURES = {
+    "16BitStorageFeatures": ("VK_KHR_16bit_storage", "storageBuffer16BitAccess"),
+    "8BitStorageFeatures": ("VK_KHR_8bit_storage", "storageBuffer8BitAccess"),
+    "ShaderFloat16Int8Features": ("VK_KHR_shader_float16_int8", "shaderFloat16"),
+    "VulkanMemoryModelFeatures": ("VK_KHR_vulkan_memory_model", "vulkanMemoryModel"),
+    "CooperativeMatrixFeaturesKHR": ("VK_KHR_cooperative_matrix", "cooperativeMatrix"),
+}
+_CORE_FEATURES = ("shaderInt64", "shaderStorageBufferArrayDynamicIndexing")
+_TYPICAL_CORES = {"discrete GPU": 48, "CPU": 1}
+
+
+class ValidationError(Error):
+    """The validation layer objected to a call."""
+
+
+class Device:
+    def __init__(self, wanted: int | str | None = None, validate: bool = False) -> None:
+        self.instance = Instance(validate)
+        try:
+            self.adapter = self.instance.choose(wanted)
+            self._open()
+        except BaseException:
+            self.instance.close()
+            raise
+        self.is_cpu = self.adapter.kind == "CPU"
+        self.properties = self.adapter.properties.limits
+        self._memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
+        lib.vkGetPhysicalDeviceMemoryProperties(self.adapter.handle, self._memory)
+        self._memory_flags = [x.propertyFlags for x in self._memory.memoryTypes][: self._memory.memoryTypeCount]
+        self._queue_lock = threading.Lock()
+        self.limits = self._read_limits()
+
+    def _open(self) -> None:
+        physical = self.adapter.handle
+        families = listed(lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", physical)
+        self.family = next(i for i, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        self.timestamp_bits = families[self.family].timestampValidBits
+        offered = listed(lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", physical, NULL)
+        self._extensions = {text(x.extensionName) for x in offered}
+        self.features: set[str] = set()
+        # A portability driver must be told that we know what it is.
+        names = list(self._extensions & {"VK_KHR_portability_subset"})
+        chain = [NULL]
+        for struct, (extension, member) in _FEATURES.items():
+            if extension in self._extensions and getattr(self._query("Features", struct), member):
+                chain.append(new(f"PhysicalDevice{struct}", pNext=chain[-1], **{member: 1}))
+                names.append(extension)
+                self.features.add(member)
+        core = ffi.new("VkPhysicalDeviceFeatures*")
+        lib.vkGetPhysicalDeviceFeatures(physical, core)
+        enabled = {name: getattr(core, name) for name in _CORE_FEATURES}
+        self.features.update(filter(enabled.get, enabled))
+        core = ffi.new("VkPhysicalDeviceFeatures*", enabled)
+        priority = ffi.new("float*", 1)
+        queues = new("DeviceQueueCreateInfo", queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=priority)
+        extensions, _strings = names_array(names)
+        info = new(
+            "DeviceCreateInfo",
+            pNext=chain[-1],
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queues,
+            enabledExtensionCount=len(names),
+            ppEnabledExtensionNames=extensions,
+            pEnabledFeatures=core,
+        )
+        handle, queue = ffi.new("VkDevice*"), ffi.new("VkQueue*")
+        check(lib.vkCreateDevice(physical, info, NULL, handle), "vkCreateDevice")
+        lib.vkGetDeviceQueue(handle[0], self.family, 0, queue)
+        self.handle, self._queue = handle[0], queue[0]
+
+    def _query(self, kind: str, struct: str) -> Any:
+        """One struct of the adapter's Features or Properties."""
+        answer = new(f"PhysicalDevice{struct}")
+        query = new(f"PhysicalDevice{kind}2", pNext=answer)
+        getattr(lib, f"vkGetPhysicalDevice{kind}2")(self.adapter.handle, query)
+        return answer
+
+    def _read_limits(self) -> Limits:
+        limits = self.properties
+        old_lavapipe = "llvmpipe" in self.adapter.name and self.adapter.properties.driverVersion >> 22 < 26
+        cores = _TYPICAL_CORES.get(self.adapter.kind, 8)
+        if "VK_NV_shader_sm_builtins" in self._extensions:
+            cores = self._query("Properties", "ShaderSMBuiltinsPropertiesNV").shaderSMCount
+        self.subgroup_size: int = self._query("Properties", "SubgroupProperties").subgroupSize
+        return Limits(
+            image_2d=limits.maxImageDimension2D,
+            image_3d=limits.maxImageDimension3D,
+            buffer_bytes=limits.maxStorageBufferRange,
+            workgroups=limits.maxComputeWorkGroupCount[0],
+            invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+            shared_bytes=limits.maxComputeSharedMemorySize,
+            loop_iterations=65535 if old_lavapipe else 2**31,
+            cores=cores,
+            storage_8bit="storageBuffer8BitAccess" in self.features,
+            storage_16bit="storageBuffer16BitAccess" in self.features,
+            int64="shaderInt64" in self.features,
+            cooperative=self._cooperative_side(),
+        )
+
+    def _cooperative_side(self) -> int:
+        if not self.features >= {"cooperativeMatrix", "vulkanMemoryModel", "shaderFloat16"}:
+            return 0
+        function = self.instance.function("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
+        shapes = listed(function, "VkCooperativeMatrixPropertiesKHR", self.adapter.handle)
+        half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        wanted = (half, half, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
+        sides = [
+            int(x.MSize)
+            for x in shapes
+            if x.MSize == x.NSize == x.KSize and (x.AType, x.BType, x.CType, x.ResultType, x.scope) == wanted
+        ]
+        return max((side for side in sides if side in (8, 16)), default=0)
+
+    def memory_types(self, allowed: int, required: int, preferred: int) -> list[int]:
+        """The memory types that will do, the best first."""
+        flags = self._memory_flags
+        usable = [i for i, x in enumerate(flags) if allowed >> i & 1 and x & required == required]
+        if not usable:
+            raise DeviceError("the device has no memory type that holds both buffers and images")
+        return sorted(usable, key=lambda i: flags[i] & preferred != preferred)
+
+    def submit(self, info: Any, fence: Any) -> None:
+        """Run a VkSubmitInfo to its end. `fence` points to a fence of the caller's."""
+        with self._queue_lock:
+            check(lib.vkQueueSubmit(self._queue, 1, info, fence[0]), "vkQueueSubmit")
+        try:
+            check(lib.vkWaitForFences(self.handle, 1, fence, 1, 2**64 - 1), "vkWaitForFences")
+        finally:  # Ctrl-C arrives as the wait returns, and must not leave the fence set.
+            lib.vkResetFences(self.handle, 1, fence)
+        if self.instance.messages:
+            self.check_messages()
+
+    def check_messages(self) -> None:
+        messages, self.instance.messages = self.instance.messages, []
+        if messages:
+            raise ValidationError("\n".join(dict.fromkeys(messages)))
+
+    def close(self) -> None:
+        lib.vkDestroyDevice(self.handle, NULL)
+        self.instance.close()
+        self.check_messages()

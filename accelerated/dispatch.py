@@ -1,0 +1,140 @@
+"""One shader run: its tensors, and its parameters as 32-bit words.
+
+Shaders count dims from the end, so `.low.x` of an Index is the last dim (the width).
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from texeltwin.accelerated.memory import Buffer
+from texeltwin.accelerated.tensor import Literal, Tensor
+from texeltwin.reference.dtypes import FLOATS, Shape
+from texeltwin.reference.interpreter import literal
+from texeltwin.reference.layout import MAX_RANK, ceil_div
+
+# The shaders get these numbers under the same names, in capitals.
+STORAGE_CODES = {"absent": 0, "literal": 1, "buffer": 2, "texture_3d": 3, "texture_2d": 4}
+_ZEROS = (0,) * MAX_RANK
+_FLOAT, _INT = struct.Struct("f"), struct.Struct("i")
+
+
+def index(values: Sequence[int], fill: int = 0) -> Shape:
+    """Per-dim values in PyTorch order, as a shader's Index."""
+    return (*values[::-1], *(fill,) * (MAX_RANK - len(values)))
+
+
+def float_bits(value: float) -> int:
+    return int(_INT.unpack(literal(value, "float32").tobytes())[0])
+
+
+class Choice(NamedTuple):
+    """A parameter that picks one of several shader functions."""
+
+    name: str
+    options: tuple[str, ...]
+
+
+class Access(NamedTuple):
+    """A tensor as a kernel reads or writes it: four elements at a time, `step` addresses apart."""
+
+    tensor: Tensor
+    step: int = 0
+    # Each such four are one texel, or one aligned vector of a buffer.
+    aligned: bool = False
+    # For a texture's unused lanes: 0, or 1 to poison them.
+    padding: int = 0
+
+    def words(self) -> Shape:
+        """In the order of the shaders' Access struct."""
+        x = self.tensor
+        value = (0, 0)
+        if not isinstance(x.resource, Literal):
+            storage = x.resource.storage
+        elif x.resource.value is None:
+            storage = "absent"
+        else:
+            storage, number = "literal", x.resource.value
+            whole = float_bits(number) if x.dtype in FLOATS else int(literal(number, x.dtype))
+            value = ((whole + 2**31) % 2**32 - 2**31, whole >> 32)
+        flags = (STORAGE_CODES[storage], x.offset, self.step, self.aligned, self.padding)
+        return (*x.strides[::-1], *_ZEROS[len(x.strides) :], *x.fields[0], *x.fields[1], *flags, *value)
+
+
+def lanes(x: Tensor, dim: int, *jumps: int) -> Access:
+    """Access along `dim`, counted from the end. `jumps` are strides that the kernel adds itself."""
+    rank = len(x.sizes)
+    if -dim > rank or x.sizes[dim] == 1:
+        step = 1  # Only the first lane exists.
+    else:
+        step = x.strides[dim]
+    if step != 1:
+        return Access(x, step)
+    stray = x.offset
+    for stride in jumps:
+        stray |= stride
+    for other, (size, stride) in enumerate(zip(x.sizes, x.strides), -rank):
+        if size > 1 and other != dim:
+            stray |= stride
+    return Access(x, 1, stray & 3 == 0)
+
+
+def space(sizes: Shape, order: Sequence[int], lane_dim: int | None = None) -> Shape:
+    """A shader's Space: these sizes, counted through in `order` and in fours along `lane_dim`."""
+    counts, divisors, total = list(sizes), [1] * len(sizes), 1
+    if lane_dim is not None and -lane_dim <= len(sizes):
+        counts[lane_dim] = ceil_div(counts[lane_dim], 4)
+    for dim in reversed(order):
+        if counts[dim] > 1:
+            divisors[dim] = total or 1
+        total *= counts[dim]
+    return (*index(divisors, 1), *index([count or 1 for count in counts], 1), total)
+
+
+_UNITS = [tuple(int(axis == i) for i in range(MAX_RANK)) for axis in range(MAX_RANK)]
+
+
+def unit(dim: int) -> Shape:
+    """The Index that is 1 at `dim`, counted from the end."""
+    return _UNITS[-1 - dim]
+
+
+class Dispatch(NamedTuple):
+    shader: str
+    workgroups: int
+    y: Access
+    inputs: Mapping[str, Access]
+    # Integers, floats, Choices, and tuples of integers: ivec2, ivec4, Index or Space by length.
+    params: Mapping[str, Any]
+    # Preprocessor macros, for what must be known when the shader is compiled.
+    defines: tuple[tuple[str, int | str], ...]
+    # The same at every shape, so that what varies in it can be learnt.
+    site: tuple[str, int]
+    specialized: bool
+    # Where the shader reports bad data, if it can meet any.
+    status: Buffer | None = None
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return (self.y, *self.inputs.values())
+
+    @property
+    def label(self) -> str:
+        """The shader's file, with the functions that it was told to use."""
+        chosen = [x.name for x in self.params.values() if type(x) is Choice and x.name != "none"]
+        return f"{self.shader}.comp" + (f" ({', '.join(chosen)})" if chosen else "")
+
+    def words(self) -> list[int]:
+        words: list[int] = []
+        for value in self.params.values():
+            if isinstance(value, int):
+                words.append(value)
+            elif isinstance(value, float):
+                words.append(float_bits(value))
+            elif isinstance(value, Choice):
+                words.append(value.options.index(value.name))
+            else:
+                words += value
+        for access in self.accesses:
+            words += access.words()
+        return words

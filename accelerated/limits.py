@@ -1,0 +1,33 @@
+"""What a device can do. Lowering these lets small tensors reach the fallbacks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from texeltwin.reference.errors import Error
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A feature is 1 where the device has it, and 0 where not."""
+
+    image_2d: int
+    image_3d: int
+    buffer_bytes: int
+    # Workgroups along one axis of a dispatch.
+    workgroups: int
+    invocations: int
+    shared_bytes: int
+    # Of all loops together, in one invocation. Past it, older lavapipes silently leave each loop.
+    loop_iterations: int
+    # Workgroups that run at once. Vulkan has no portable query for this, so it only guides tuning.
+    cores: int
+    storage_8bit: int
+    storage_16bit: int
+    int64: int
+    # The side of the square fp16 cooperative matrices with fp32 sums, or 0.
+    cooperative: int
+
+    def lowered(self, limits: Mapping[str, int]) -> "Limits":
+        if unknown := limits.keys() - vars(self).keys():
+            raise Error(f"unknown device limits: {', '.join(sorted(unknown))}")
+        return replace(self, **{name: min(x, getattr(self, name)) for name, x in limits.items()})

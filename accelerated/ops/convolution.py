@@ -1,0 +1,186 @@
+"""Convolution. Constant weights are prepacked once; weights that are computed, on every run."""
+
+import functools
+from typing import Any, NamedTuple
+
+from texeltwin.accelerated.dispatch import Access, Choice, lanes, space
+from texeltwin.accelerated.ops import epilogue
+from texeltwin.accelerated.ops.epilogue import Epilogue
+from texeltwin.accelerated.ops.normalization import per_channel
+from texeltwin.accelerated.ops.tiles import Product, dispatch_tiled
+from texeltwin.accelerated.step import Step, lowers
+from texeltwin.accelerated.tensor import Tensor, channels_last
+from texeltwin.reference.dtypes import Shape
+from texeltwin.reference.graph import Placement
+from texeltwin.reference.layout import ceil_div, round_up
+from texeltwin.reference.ops.convolution import as_2d
+from texeltwin.reference.prepack import CONV_METHODS, conv_packed_sizes
+
+_MAX_DEPTHWISE_TILE = 4
+
+
+class _Conv(NamedTuple):
+    """A convolution in two dims."""
+
+    weight_sizes: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    transposed: bool
+    output_padding: Shape
+    groups: int
+
+    @property
+    def kernel(self) -> Shape:
+        return self.weight_sizes[2:]
+
+    @property
+    def group_inputs(self) -> int:
+        return self.weight_sizes[0] // self.groups if self.transposed else self.weight_sizes[1]
+
+    @property
+    def group_outputs(self) -> int:
+        return self.weight_sizes[1] if self.transposed else self.weight_sizes[0] // self.groups
+
+    @property
+    def is_depthwise(self) -> bool:
+        return not self.transposed and self.group_inputs == self.group_outputs == 1
+
+    def method(self, in_texture: bool) -> str:
+        if self.transposed or self.is_depthwise:
+            return "transposed" if self.transposed else "depthwise"
+        if not in_texture:
+            return "rows"
+        return "pointwise" if self.kernel == (1, 1) else "sliding_window"
+
+    def window(self, x: Tensor) -> dict[str, Any]:
+        """The parameters of conv_window.glsl."""
+        stride, padding, spacing = self.stride, self.padding, (1, 1)
+        if self.transposed:
+            padding = tuple(d * (k - 1) - p for d, k, p in zip(self.dilation, self.kernel, padding))
+            stride, spacing = spacing, stride  # type: ignore[assignment]
+        pairs = {"stride": stride, "padding": padding, "spacing": spacing, "dilation": self.dilation}
+        pairs |= {"kernel": self.kernel, "size": x.sizes[-2:]}
+        return {name: pair[::-1] for name, pair in pairs.items()}
+
+
+def _two_dims(x: Tensor) -> Tensor:
+    return x if len(x.sizes) == 4 else x.unsqueeze(2)
+
+
+def _prepack(conv: _Conv, method: str, step: Step, weight: Tensor, packed: Tensor) -> Tensor:
+    params = {
+        "method": Choice(method, CONV_METHODS),
+        "kernel": conv.kernel[::-1],
+        "group_inputs": conv.group_inputs,
+        "group_outputs": conv.groups if conv.is_depthwise else conv.group_outputs,
+    }
+    return step.each("conv_prepack", packed, {"x": _two_dims(weight)}, params, apart=[-3])
+
+
+def _weights(step: Step, conv: _Conv, in_texture: bool) -> Access:
+    """The prepacked weights, by (group, output texel, input texel, tap row, tap column, input)."""
+    scheduler, name, method = step.scheduler, str(step.node.inputs[1]), conv.method(in_texture)
+    sizes = conv_packed_sizes(conv.weight_sizes, method, conv.groups)
+    place = Placement("texture_2d" if in_texture else "buffer", packed_dim=2)
+    prepack = functools.partial(_prepack, conv, method)
+    if name in scheduler.graph.constants:
+        key, how = (name, method, conv.groups, place), (sizes, (method, conv.groups), prepack)
+        packed = scheduler.constant(key, name, lambda: scheduler.graph.constants[name], place, how)
+    else:
+        packed = prepack(step, step.operand(1), step.scratch("weights", sizes, step.meta.dtype, place))
+    _, down, along = packed.strides
+    (height, width), inputs = conv.kernel, round_up(conv.group_inputs)
+    quads = ceil_div(conv.group_outputs, 4)
+    if method == "depthwise":
+        strides = (0, down, 0, width * along, along, 0)
+    elif method == "rows":
+        tap = inputs * down
+        strides = (height * width * tap, along, 4 * down, width * tap, tap, down)
+    else:
+        quad, tap = (4, inputs) if method == "transposed" else (4 * width, 4)
+        strides = (quads * height * down, height * down, quad * along, down, tap * along, along)
+    return Access(packed.strided((1,) * 7, (*strides, 1)))
+
+
+def _untiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
+    params = {
+        **conv.window(x),
+        "group_inputs": conv.group_inputs,
+        "group_outputs": conv.group_outputs,
+        "packed_outputs": conv.groups if conv.is_depthwise else conv.group_outputs,
+        **after.params,
+    }
+    inputs = {"x": x, "weight": weight, **after.tensors}
+    step.each("conv", y, inputs, params, apart=range(-5, 0), loops=_untiled_loops(conv), NORMALIZES=1)
+
+
+def _untiled_loops(conv: _Conv) -> int:
+    return conv.kernel[0] * conv.kernel[1] * (conv.group_inputs + 2)
+
+
+def _depthwise(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
+    small = max(conv.kernel) <= 7
+    tileable = small and conv.dilation[1] == 1 and conv.stride[1] <= 2
+    options = (1, 2, _MAX_DEPTHWISE_TILE) if tileable else (1,)
+    # Tiles save loads, but a GPU first needs enough invocations.
+    enough = 0 if step.scheduler.is_cpu else 512 * step.limits.cores
+    tile = step.choose(options, lambda: max(t for t in options if t == 1 or y.numel // (4 * t) >= enough))
+    batch, channels, height, width = y.sizes
+    items = space((batch, ceil_div(channels, 4), height, ceil_div(width, tile)), y.dim_order)
+    step.dispatch(
+        "conv_depthwise",
+        ceil_div(items[-1], step.workgroup),
+        lanes(y, -3),
+        {"weight": weight, **{name: lanes(t, -3) for name, t in {"x": x, **after.tensors}.items()}},
+        {"space": items, "tile": tile, "channels": channels, "output_width": width, **conv.window(x), **after.params},
+        loops=_untiled_loops(conv) // 3,
+        MAX_TILE=_MAX_DEPTHWISE_TILE,
+        KERNEL_LOOP="UNROLL" if small or not step.specialized else "",
+        NORMALIZES=1,
+    )
+
+
+def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
+    batch, _, height, width = y.sizes
+    steps = conv.kernel[0] * conv.kernel[1] * ceil_div(conv.group_inputs, 4)
+    grouped = {name: lanes(t.split(1, conv.groups), -3) for name, t in {"y": y, "x": x, **after.tensors}.items()}
+    params = {
+        "output_size": (width, height),
+        "group_inputs": conv.group_inputs,
+        "padded": conv.transposed or any(conv.padding),
+        **conv.window(x),
+        **after.params,
+    }
+    product = Product(conv.groups, batch * height * width, conv.group_outputs, steps)
+    dispatch_tiled(step, "conv_tiled", product, grouped.pop("y"), {**grouped, "weight": weight}, params, NORMALIZES=1)
+
+
+@lowers("convolution")
+def convolution(step: Step, **attrs: Any) -> Tensor:
+    sizes = step.meta.shape
+    result = step.result(channels_last(len(sizes)))
+    if not result.numel:
+        return result
+    weight_sizes = step.scheduler.metas[str(step.node.inputs[1])].shape
+    if len(sizes) == 3:
+        attrs, weight_sizes = as_2d(attrs), (*weight_sizes[:2], 1, weight_sizes[2])
+    conv, x, y = _Conv(weight_sizes, **attrs), _two_dims(step.operand(0)), _two_dims(result)
+    bias = step.operand(2, place=Placement("texture_2d" if y.is_texture else None, packed_dim=0))
+    tensors, params = epilogue.fused(step, per_channel(bias, sizes))
+    after = Epilogue({name: _two_dims(t) for name, t in tensors.items()}, params)
+    weight = _weights(step, conv, y.is_texture)
+    # The tuned kernels write texels of four channels of one group.
+    whole_texels = conv.is_depthwise or conv.groups == 1 or conv.group_outputs % 4 == 0
+    suits = not y.is_texture or (y.lane_dim == -3 and whole_texels)
+    tuned = _depthwise if conv.is_depthwise else _tiled
+    too_long = 4 * _untiled_loops(conv) > step.max_loops
+    if suits and (too_long or step.choose((True, True, True, False), lambda: True)):
+        tuned(step, conv, x, weight, y, after)
+    elif too_long:
+        detour = step.scratch("channels last", y.sizes, y.dtype, order=channels_last(4))
+        tuned(step, conv, x, weight, detour, after)
+        step.copy(detour, y)
+    else:
+        _untiled(step, conv, x, weight, y, after)
+    return result

@@ -1,0 +1,64 @@
+"""Each op here is the function of its name in float_math.glsl or integer_math.glsl."""
+
+from collections.abc import Sequence
+
+from texeltwin.accelerated.dispatch import Choice
+from texeltwin.accelerated.step import Step, lowers
+from texeltwin.accelerated.tensor import Tensor
+from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.ops import OPS
+
+_DIVISIONS = ("div_trunc", "floor_divide", "fmod", "remainder")
+# The ops of a group share one generic kernel for each dtype.
+_GROUPS = (
+    ("abs", "neg", "sign", "floor", "ceil", "round", "trunc", "bitwise_not", "relu", "reciprocal"),
+    ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf"),
+    ("sin", "cos", "tan", "asin", "acos", "atan"),
+    ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    ("sigmoid", "silu", "hardsigmoid", "hardswish", "gelu", "gelu_tanh"),
+    ("isnan", "isinf"),
+    ("add", "sub", "mul", "div", "pow", "atan2", "minimum", "maximum", "leaky_relu")
+    + ("bitwise_and", "bitwise_or", "bitwise_xor"),
+    _DIVISIONS,
+    ("eq", "ne", "lt", "le", "gt", "ge"),
+    ("clamp",),
+)
+_CHOICES = {
+    (op, dtype): Choice(op, tuple(x for x in group if dtype in OPS[x].dtypes))
+    for group in _GROUPS
+    for op in group
+    for dtype in OPS[op].dtypes
+}
+
+
+def result_like(step: Step, operands: Sequence[Tensor]) -> Tensor:
+    """The result, laid out like the first operand that has all its dims."""
+    shape = step.meta.shape
+    return step.result(next((x.dim_order for x in operands if x.sizes == shape), ()))
+
+
+@lowers(*(op for group in _GROUPS for op in group))
+def elementwise(step: Step) -> Tensor:
+    operands, op = step.operands(), step.node.op
+    dtype = operands[0].dtype
+    return step.map(
+        "elementwise",
+        result_like(step, operands),
+        dict(zip(("x", "second", "third"), operands)),
+        {"op": _CHOICES[op, dtype]},
+        failure="integer division by zero" if op in _DIVISIONS and dtype not in FLOATS else "",
+        ARITY=len(operands),
+    )
+
+
+@lowers("where")
+def where(step: Step) -> Tensor:
+    operands = step.operands()
+    inputs = dict(zip(("condition", "chosen", "otherwise"), operands))
+    return step.map("where", result_like(step, operands[::-1]), inputs)
+
+
+@lowers("cast", "clone")
+def cast(step: Step, dtype: str = "") -> Tensor:
+    x = step.operand(0)
+    return step.copy(x, step.result(x.dim_order))

@@ -1,0 +1,91 @@
+import math
+
+from texeltwin.accelerated.dispatch import lanes, space
+from texeltwin.accelerated.ops import epilogue
+from texeltwin.accelerated.ops.epilogue import Epilogue
+from texeltwin.accelerated.ops.normalization import softmax
+from texeltwin.accelerated.ops.tiles import Product, dispatch_tiled
+from texeltwin.accelerated.step import Step, lowers
+from texeltwin.accelerated.tensor import Tensor
+from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.layout import ceil_div, round_up
+from texeltwin.reference.op import broadcast
+
+
+def _untiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
+    dim, depth = y.lane_dim, x.sizes[-1]
+    x_jump, other_jump = x.strides[-1], other.strides[-2]
+    inputs = {
+        "x": lanes(x.strided(y.sizes, (*x.strides[:-1], 0)), dim, x_jump),
+        "other": lanes(other.strided(y.sizes, (*other.strides[:-2], 0, other.strides[-1])), dim, other_jump),
+        **after.tensors,
+    }
+    params = {"depth": depth, "x_jump": x_jump, "other_jump": other_jump, **after.params}
+    step.each("matmul", y, inputs, params, loops=depth, NORMALIZES=0)
+
+
+def _tiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
+    tensors = {"x": x, "y": y, **after.tensors}
+    if not any(other.strides[:-2]):
+        # With one right-hand matrix for all, the batches are just more rows.
+        rows = math.prod(y.sizes[:-1])
+        flat = {name: t.reshape((rows, t.sizes[-1])) for name, t in tensors.items()}
+        if all(flat.values()):
+            tensors = {name: t for name, t in flat.items() if t}
+            other = other.strided(other.sizes[-2:], other.strides[-2:])
+    y, depth = tensors.pop("y"), x.sizes[-1]
+    by_depth = other.strides[-2] == 1 and other.strides[-1] != 1
+    batches = space((*y.sizes[:-2], 1, 1), range(len(y.sizes)))
+    dispatch_tiled(
+        step,
+        "matmul_tiled",
+        Product(batches[-1], y.sizes[-2], y.sizes[-1], ceil_div(depth, 4)),
+        lanes(y, -1),
+        {**{name: lanes(t, -1) for name, t in tensors.items()}, "other": lanes(other, -2 if by_depth else -1)},
+        {"batch_space": batches, "depth": depth, "other_by_depth": by_depth, **after.params},
+        NORMALIZES=0,
+    )
+
+
+def multiply(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> Tensor:
+    if not y.numel:
+        return y
+    batch = y.sizes[:-2]
+    x, other = x.expand(batch + x.sizes[-2:]), other.expand(batch + other.sizes[-2:])
+    too_long = x.sizes[-1] > step.max_loops
+    if x.dtype not in FLOATS or not (too_long or step.choose((True, True, True, False), lambda: True)):
+        _untiled(step, x, other, y, after)
+    elif y.lane_dim == -2:
+        turned = Epilogue({name: t.transpose() for name, t in after.tensors.items()}, after.params)
+        _tiled(step, other.transpose(), x.transpose(), y.transpose(), turned)
+    elif y.lane_dim == -1 or not y.is_texture:
+        _tiled(step, x, other, y, after)
+    elif too_long:
+        step.copy(multiply(step, x, other, step.scratch("product", y.sizes, y.dtype), after), y)
+    else:
+        _untiled(step, x, other, y, after)
+    return y
+
+
+@lowers("matmul")
+def matmul(step: Step, *, alpha: float) -> Tensor:
+    x, other, bias = step.operands()
+    return multiply(step, x, other, step.result(), epilogue.fused(step, bias, alpha))
+
+
+@lowers("attention")
+def attention(step: Step, *, scale: float) -> Tensor:
+    q, k, v, mask = step.operands()
+    sizes = (*broadcast(q.sizes[:-2], k.sizes[:-2]), q.sizes[-2], k.sizes[-2])
+
+    def rows(label: str) -> Tensor:
+        """In fp32, as PyTorch keeps them, and padded so that every row is aligned."""
+        padded = step.scratch(label, (*sizes[:-1], round_up(sizes[-1])), "float32")
+        return padded.strided(sizes, padded.strides)
+
+    scores = multiply(step, q, k.transpose(), rows("scores"), epilogue.plain(mask, sizes, "float32", scale))
+    weights = softmax(step, scores, rows("weights"), len(sizes) - 1, hidden_is_zero=True)
+    # Laid out like the queries, the heads merge again without a copy.
+    like_queries = len(q.sizes) == len(step.meta.shape) and q.lane_dim == -1
+    y = step.result(q.dim_order if like_queries else ())
+    return multiply(step, weights, v, y, epilogue.plain(Tensor.literal(None, y.dtype), y.sizes, y.dtype))

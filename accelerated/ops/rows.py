@@ -1,0 +1,84 @@
+"""Dispatches of the kernels built on rows.glsl."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from texeltwin.accelerated.dispatch import lanes, space, unit
+from texeltwin.accelerated.step import Step
+from texeltwin.accelerated.tensor import Tensor
+from texeltwin.reference.layout import ceil_div
+
+# How many invocations it takes to keep one core of a GPU busy.
+_BUSY = 1024
+
+
+def lane_dim(x: Tensor, y: Tensor) -> int:
+    """A texture is written in whole texels. Otherwise the lanes follow the input."""
+    if y.is_texture and y.sizes[y.lane_dim :][:1] != (1,) and -y.lane_dim <= len(y.sizes):
+        return y.lane_dim
+    if y.is_texture:
+        # Each texel of y holds one element, so the lanes may only run along a reduced dim.
+        dim = x.lane_dim
+        return dim if -dim > len(y.sizes) or y.sizes[dim] == 1 else y.lane_dim
+    return x.lane_dim
+
+
+def _best_sharers(step: Step, rows: int, steps: int, across: bool, most: int) -> int:
+    if step.scheduler.is_cpu:
+        return 1
+    # Along a row, a subgroup should read together. Across rows it already does.
+    sharers = 1 if across else min(32, most)
+    while sharers < most and rows * sharers < _BUSY * step.limits.cores:
+        sharers *= 2
+    while sharers > 1 and sharers >= 2 * steps:
+        sharers //= 2
+    return sharers
+
+
+def over_rows(
+    step: Step,
+    shader: str,
+    y: Tensor,
+    inputs: Mapping[str, Tensor],
+    dims: Sequence[int],
+    params: Mapping[str, Any],
+    *,
+    passes: int,
+    max_steps: int | None = None,
+    dim: int | None = None,
+    **defines: int,
+) -> Tensor:
+    """Combine `inputs["x"]` along `dims`. All the tensors have one rank, and broadcast to x."""
+    x = inputs["x"]
+    rank, order = len(x.sizes), x.dim_order
+    dim = lane_dim(x, y) if dim is None else dim
+    lanes_reduced = rank + dim in dims
+    kept = space(tuple(1 if d in dims else size for d, size in enumerate(x.sizes)), order, dim)
+    reduced = space(tuple(size if d in dims else 1 for d, size in enumerate(x.sizes)), order, dim)
+    rows, steps = kept[-1], min(reduced[-1], max_steps or reduced[-1])
+    workgroup = min(step.limits.invocations, 1024 if passes * steps > 256 * step.max_loops else 256)
+    options = [1 << i for i in range(workgroup.bit_length())]
+    most = workgroup if lanes_reduced or rows < 8 else workgroup // 8
+    sharers = step.choose(options, lambda: _best_sharers(step, rows, steps, not lanes_reduced, most))
+    while sharers < workgroup and passes * ceil_div(steps, sharers) > step.max_loops:
+        sharers *= 2
+    step.dispatch(
+        shader,
+        ceil_div(rows, workgroup // sharers) if math.prod(y.sizes) else 0,
+        lanes(y, dim),
+        {name: lanes(tensor.expand(x.sizes), dim) for name, tensor in inputs.items()},
+        {
+            "kept": kept,
+            "reduced": reduced,
+            "lane_axis": unit(dim),
+            "lane_size": x.sizes[dim] if -dim <= rank else 1,
+            "lanes_reduced": lanes_reduced,
+            "sharers": sharers,
+            **params,
+        },
+        loops=passes * ceil_div(steps, sharers),
+        WORKGROUP=workgroup,
+        **defines,
+    )
+    return y

@@ -1,0 +1,137 @@
+"""Compute pipelines by kernel, with the SPIR-V and driver caches behind them."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from texeltwin.accelerated import cache, glslang
+from texeltwin.accelerated.device import Device
+from texeltwin.accelerated.source import PARAMS_BINDING, STATUS_BINDING, Kernel, Sources
+from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
+
+_COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+_DESCRIPTOR_BYTES = 24
+# Specialized pipelines kept after their last model closes. The generic ones are few, and all stay.
+_SPARE_PIPELINES = 128
+_MAX_DRIVER_CACHE_BYTES = 64 << 20
+
+
+def _bindings(kernel: Kernel) -> list[tuple[int, int, int]]:
+    """Each binding's number, descriptor type and count."""
+    bindings = [(PARAMS_BINDING, vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, 1)]
+    if kernel.can_fail:
+        bindings.append((STATUS_BINDING, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1))
+    slots = [(port, storage) for port in kernel.ports for storage in port.storages]
+    for number, (port, storage) in enumerate(slots, STATUS_BINDING + 1):
+        if storage == "buffer":
+            bindings.append((number, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, port.pages))
+        elif port.writable:
+            bindings.append((number, vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE, 1))
+        else:
+            bindings.append((number, vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE, 1))
+    return bindings
+
+
+class Pipeline:
+    """It lasts as long as something refers to it. `template` fills a set from packed descriptors."""
+
+    def __init__(self, device: Any, kernel: Kernel, spirv: bytes, driver_cache: Any) -> None:
+        made: list[tuple[str, Any]] = []
+        self.close = weakref.finalize(self, _destroy, device, made)
+
+        def make(kind: str, **fields: Any) -> Any:
+            made.append((kind, create(kind, device, **fields)))
+            return made[-1][1]
+
+        bindings, entries, self.descriptors = _bindings(kernel), [], 0
+        for number, kind, count in bindings:
+            entries.append((number, 0, count, kind, self.descriptors * _DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES))
+            self.descriptors += count
+        self.set_layout = make(
+            "DescriptorSetLayout",
+            bindingCount=len(bindings),
+            pBindings=ffi.new("VkDescriptorSetLayoutBinding[]", [(*x, _COMPUTE) for x in bindings]),
+        )
+        self.template = make(
+            "DescriptorUpdateTemplate",
+            descriptorUpdateEntryCount=len(entries),
+            pDescriptorUpdateEntries=ffi.new("VkDescriptorUpdateTemplateEntry[]", entries),
+            descriptorSetLayout=self.set_layout,
+        )
+        set_layouts = ffi.new("VkDescriptorSetLayout*", self.set_layout)
+        self.layout = make("PipelineLayout", setLayoutCount=1, pSetLayouts=set_layouts)
+        module = make("ShaderModule", codeSize=len(spirv), pCode=ffi.from_buffer("uint32_t[]", spirv))
+        entry = ffi.new("char[]", b"main")
+        stage = new("PipelineShaderStageCreateInfo", stage=_COMPUTE, module=module, pName=entry)
+        info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
+        handle = ffi.new("VkPipeline*")
+        result = lib.vkCreateComputePipelines(device, driver_cache, 1, info, NULL, handle)
+        check(result, f"compiling {kernel.shader}")
+        self.handle = handle[0]
+        made.append(("Pipeline", self.handle))
+
+
+def _destroy(device: Any, made: list[tuple[str, Any]]) -> None:
+    for kind, handle in reversed(made):
+        getattr(lib, f"vkDestroy{kind}")(device, handle, NULL)
+
+
+class Pipelines:
+    def __init__(self, device: Device, sources: Sources) -> None:
+        self._device, self._sources = device, sources
+        self._lock = threading.Lock()
+        self._alive: weakref.WeakValueDictionary[Kernel, Pipeline] = weakref.WeakValueDictionary()
+        self._generic: dict[Kernel, Pipeline] = {}
+        self._recent: OrderedDict[Kernel, Pipeline] = OrderedDict()
+        self.created = self._saved = 0
+        self._cache_key = f"pipelines {bytes(device.adapter.properties.pipelineCacheUUID).hex()}"
+        data = cache.load(self._cache_key) or b""
+        self._driver_cache = create(
+            "PipelineCache", device.handle, initialDataSize=len(data), pInitialData=ffi.from_buffer(data)
+        )
+
+    def get(self, kernel: Kernel, params: Mapping[str, Any]) -> Pipeline:
+        """`params` only tells the names and types of the kernel's parameters."""
+        if pipeline := self._generic.get(kernel):
+            return pipeline
+        with self._lock:
+            pipeline = self._alive.get(kernel)
+            if pipeline is None:
+                spirv = self._spirv(self._sources.text(kernel, params))
+                pipeline = Pipeline(self._device.handle, kernel, spirv, self._driver_cache)
+                self._alive[kernel] = pipeline
+                self.created += 1
+                (self._generic if kernel.constants is None else self._recent)[kernel] = pipeline
+                if len(self._recent) > _SPARE_PIPELINES:
+                    self._recent.popitem(last=False)
+            return pipeline
+
+    @staticmethod
+    def _spirv(text: str) -> bytes:
+        key = f"{glslang.library_folder()}\n{text}"
+        spirv = cache.load(key)
+        if spirv is None:
+            spirv = glslang.compile_glsl(text)
+            cache.save(key, spirv)
+        return spirv
+
+    def save(self) -> None:
+        """Write the driver's cache, if it has grown. Of parallel workers, the last one wins."""
+        with self._lock:
+            if self._saved == self.created:
+                return
+            self._saved, size = self.created, ffi.new("size_t*")
+            lib.vkGetPipelineCacheData(self._device.handle, self._driver_cache, size, NULL)
+            # It cannot be trimmed, so an overgrown one starts again.
+            data = ffi.new("char[]", size[0] if size[0] <= _MAX_DRIVER_CACHE_BYTES else 0)
+            size[0] = len(data)
+            lib.vkGetPipelineCacheData(self._device.handle, self._driver_cache, size, data)
+            cache.save(self._cache_key, bytes(ffi.buffer(data, size[0])))
+
+    def close(self) -> None:
+        self.save()
+        for pipeline in list(self._alive.values()):
+            pipeline.close()
+        lib.vkDestroyPipelineCache(self._device.handle, self._driver_cache, NULL)

@@ -1,0 +1,217 @@
+"""A graph on the device: prepacked once, recorded once for each shape, and replayed."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from texeltwin.accelerated.binding import Batch, Binder
+from texeltwin.accelerated.commands import Bound, Commands, Queue
+from texeltwin.accelerated.memory import Buffer, Heap, Resource, Use
+from texeltwin.accelerated.observe import observe
+from texeltwin.accelerated.schedule import Schedule, Scheduler, Stage, Upload
+from texeltwin.accelerated.slots import Slots
+from texeltwin.accelerated.timing import time_stages
+from texeltwin.reference.dtypes import Array
+from texeltwin.reference.errors import DataError, Error
+from texeltwin.reference.graph import Graph
+from texeltwin.reference.inputs import smaller_sizes
+from texeltwin.reference.protocol import Arguments, Command, Observation, Options, Timing
+
+# How many shapes keep their recorded commands.
+_MAX_PLANS = 256
+# Constants are staged this many bytes at a time.
+_UPLOAD_BYTES = 128 << 20
+
+
+class Plan(NamedTuple):
+    """One set of shapes, ready to run."""
+
+    inputs: Sequence[tuple[int, Array]]
+    outputs: Sequence[Array]
+    stages: Sequence[tuple[Stage, Sequence[Bound]]]
+    batch: Batch
+    params: Buffer
+    status: Array | None
+    commands: Commands
+    commit: Commands | None
+
+    def close(self) -> None:
+        for part in (self.commands, self.commit, self.batch):
+            if part:
+                part.close()
+
+
+def _by_stage(stages: Sequence[Stage], bound: Iterator[Bound]) -> list[tuple[Stage, Sequence[Bound]]]:
+    return [(stage, [next(bound) for _ in stage.dispatches]) for stage in stages]
+
+
+def _close_all(plans: "OrderedDict[Hashable, Plan]") -> None:
+    while plans:
+        plans.popitem()[1].close()
+
+
+class VulkanProgram:
+    def __init__(self, graph: Graph, options: Options, binder: Binder) -> None:
+        self._graph, self._poison, self._binder = graph, options.poison, binder
+        self._cleanup = ExitStack()
+        self.close = weakref.finalize(self, self._cleanup.close)
+        device = binder.device
+        self._queue = self._cleanup.enter_context(closing(Queue(device)))
+        self.slots = self._cleanup.enter_context(closing(Slots(device, binder.limits, options.poison)))
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._cleanup.callback(_close_all, self._plans)
+        self._last: Plan | None = None
+        self._stored: list[Stage] = []
+        names = [x.name for x in graph.inputs]
+        # The shapes depend on the data of these inputs.
+        self._read = {names.index(str(node.inputs[0])) for node in graph.nodes if node.op == "item"}
+        # Atomic float sums come in any order.
+        self.repeatable = all(node.op != "scatter_add" for node in graph.nodes)
+        try:
+            self._scheduler = Scheduler(graph, options, binder.limits, self.slots, device.is_cpu, device.subgroup_size)
+            self._build(eagerly=options.specialized is None)
+        except BaseException:
+            self.close()
+            raise
+
+    def _build(self, eagerly: bool) -> None:
+        """Size the memory at the bounds. Eagerly, also compile all that any shape should need."""
+        graph = self._graph
+        schedule = self._scheduler.schedule(graph.bounds)
+        if eagerly:
+            for sizes in smaller_sizes(graph.inputs):
+                # Not every size in range need suit the graph.
+                with suppress(Error):
+                    self._batch(self._scheduler.schedule(graph.infer(sizes)))
+            schedule = self._scheduler.schedule(graph.bounds)
+        self._upload_pending()
+        if eagerly:
+            plan = self._record(schedule)
+            self._plans[None if self._read else tuple(graph.largest_sizes)] = plan
+            self._binder.pipelines.save()
+
+    def _batch(self, schedule: Schedule) -> Batch:
+        dispatches = [dispatch for stage in schedule.stages for dispatch in stage.dispatches]
+        return Batch(self._binder, dispatches + schedule.commits)
+
+    def _upload_pending(self) -> None:
+        pending, self._scheduler.pending = self._scheduler.pending, []
+        group: list[Upload] = []
+        size = 0
+        for i, upload in enumerate(pending, 1):
+            group.append(upload)
+            size += upload.array.nbytes
+            if size >= _UPLOAD_BYTES or i == len(pending):
+                heap = Heap(self._binder.device, Use.DEVICE, _targets(group))
+                self._cleanup.callback(heap.close)
+                self._upload(group)
+                self._stored += [x.stage for x in group if x.stage.name in self._graph.constants]
+                group, size = [], 0
+
+    def _upload(self, uploads: Sequence[Upload]) -> None:
+        with ExitStack() as stack:
+            dispatches = [dispatch for x in uploads for dispatch in x.stage.dispatches]
+            batch = stack.enter_context(closing(Batch(self._binder, dispatches)))
+            params, targets = Buffer(batch.params.size), _targets(uploads)
+            poison = Buffer(max(x.nbytes for x in targets) * self._poison)
+            staging = [x.staging.resource for x in uploads if isinstance(x.staging.resource, Buffer)]
+            stack.enter_context(closing(Heap(self._binder.device, Use.UPLOAD, [params, poison, *staging])))
+            params.mapped[: batch.params.size] = batch.params
+            for upload in uploads:
+                upload.staging.mapped()[...] = upload.array
+            commands = stack.enter_context(closing(Commands(self._queue, transfers=True)))
+            commands.discard(targets)
+            if self._poison:
+                commands.poison(poison, targets)
+            for bound in batch.bind(params):
+                commands.dispatch(bound)
+            commands.run()
+
+    def _record(self, schedule: Schedule) -> Plan:
+        batch = self._batch(schedule)
+        params = self.slots.mapped("params", batch.params.size, Use.UPLOAD)
+        if self.slots.stale:
+            _close_all(self._plans)
+            self.slots.allocate()
+        bound = iter(batch.bind(params))
+        stages = _by_stage(schedule.stages, bound)
+        commands, commit = Commands(self._queue, self.slots.shared), None
+        for _, dispatches in stages:
+            for dispatch in dispatches:
+                commands.dispatch(dispatch)
+        if schedule.commits:
+            commit = Commands(self._queue)
+            for dispatch in bound:
+                commit.dispatch(dispatch)
+        status = None
+        if self._scheduler.failures:
+            status = self.slots.mapped("status", 4, Use.HOST).mapped.view(np.int32)
+            status[0] = 0
+        inputs = [(position, x.mapped()) for position, x in schedule.inputs.items()]
+        outputs = [x.mapped() for x in schedule.outputs]
+        return Plan(inputs, outputs, stages, batch, params, status, commands, commit)
+
+    def _load(self, arguments: Arguments) -> Plan:
+        """Find or make the plan for these arguments, and stage them."""
+        key = tuple([x if isinstance(x, int) else x.shape for x in arguments])
+        if self._read:
+            key += tuple([np.asarray(arguments[i]).tobytes() for i in self._read])  # type: ignore[misc]
+        plan = self._plans.get(key)
+        if plan is None:
+            schedule = self._scheduler.schedule(self._graph.infer(arguments))
+            self._upload_pending()
+            plan = self._plans[key] = self._record(schedule)
+            if len(self._plans) > _MAX_PLANS:
+                self._plans.popitem(last=False)[1].close()
+        if plan is not self._last:
+            self._plans.move_to_end(key)
+            plan.params.mapped[: plan.batch.params.size] = plan.batch.params
+            self._last = plan
+        for position, staging in plan.inputs:
+            staging[...] = arguments[position]
+        return plan
+
+    def _check(self, plan: Plan) -> None:
+        if plan.status is not None and (number := plan.status[0]):
+            plan.status[0] = 0
+            raise DataError(list(self._scheduler.failures)[number - 1])
+
+    def run(self, arguments: Arguments) -> list[Array]:
+        plan = self._load(arguments)
+        plan.commands.run()
+        self._check(plan)
+        if plan.commit:
+            plan.commit.run()
+        return [staging.copy() for staging in plan.outputs]
+
+    def reset(self) -> None:
+        if self._scheduler.state_uploads:
+            self._upload(self._scheduler.state_uploads)
+
+    def prepacked(self) -> Iterator[Observation]:
+        return observe(self._queue, [(stage, ()) for stage in self._stored], (), self._poison)
+
+    def observe(self, arguments: Arguments) -> Iterator[Observation]:
+        plan = self._load(arguments)
+        stages = [(stage, bound) for stage, bound in plan.stages if stage.placed]
+        for observation in observe(self._queue, stages, self.slots.shared, self._poison):
+            self._check(plan)
+            yield observation
+
+    def commands(self) -> Sequence[Command | None]:
+        return self._last.commands.log if self._last else ()
+
+    def profile(self, arguments: Arguments) -> list[Timing]:
+        """The time of each shader, in a run that does not advance the state."""
+        plan = self._load(arguments)
+        timings = time_stages(self._queue, plan.stages, self.slots.shared)
+        self._check(plan)
+        return timings
+
+
+def _targets(uploads: Sequence[Upload]) -> list[Resource]:
+    return [x.stage.placed.resource for x in uploads if x.stage.placed]

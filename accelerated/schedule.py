@@ -1,0 +1,182 @@
+"""A graph at one set of shapes, as a list of dispatches."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import texeltwin.accelerated.ops  # noqa: F401  Fills the registry.
+from texeltwin.accelerated.dispatch import Dispatch
+from texeltwin.accelerated.fusion import chains
+from texeltwin.accelerated.limits import Limits
+from texeltwin.accelerated.memory import ITEM_SIZES, Buffer, Use
+from texeltwin.accelerated.slots import Placed, Slots
+from texeltwin.accelerated.step import LOWERINGS, Step
+from texeltwin.accelerated.tensor import Tensor, channels_last
+from texeltwin.reference.dtypes import Array, Shape, dtype_of
+from texeltwin.reference.graph import Graph, Metas, Node, Placement
+from texeltwin.reference.inputs import Input
+from texeltwin.reference.op import Meta
+from texeltwin.reference.protocol import Options
+
+# These want their input's channels side by side.
+_IMAGE_OPS = ("convolution", "max_pool2d", "avg_pool2d")
+
+
+class Stage(NamedTuple):
+    """The dispatches that fill one stored tensor."""
+
+    name: str
+    placed: Placed | None
+    dispatches: Sequence[Dispatch]
+    covers: tuple[str, ...] = ()
+    prepacked: tuple[str, int] | None = None
+
+
+class Upload(NamedTuple):
+    """A stage that runs once, from an array that must first be put in `staging`."""
+
+    stage: Stage
+    staging: Tensor
+    array: Array
+
+
+@dataclass
+class Schedule:
+    # The staging tensors of the inputs, by their position among the arguments, and of the outputs.
+    inputs: dict[int, Tensor] = field(default_factory=dict)
+    outputs: list[Tensor] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    # What advances the state. It runs only once the stages have found no bad data.
+    commits: list[Dispatch] = field(default_factory=list)
+
+
+def _nothing(meta: Meta) -> Tensor:
+    return Tensor.literal(0, meta.dtype).expand(meta.shape)
+
+
+class Scheduler:
+    """Lowers one graph, at any shapes. It keeps what must stay the same from shape to shape."""
+
+    def __init__(self, graph: Graph, options: Options, limits: Limits, slots: Slots, is_cpu: bool, subgroup: int) -> None:
+        self.graph, self.options, self.limits, self.slots = graph, options, limits, slots
+        self.is_cpu, self.subgroup = is_cpu, subgroup
+        self.metas: Metas = graph.bounds
+        self.choices: dict[Hashable, Any] = {}
+        self.failures: dict[str, int] = {}
+        # Constants that a lowering has asked for, and that are not yet on the device.
+        self.pending: list[Upload] = []
+        self._constants: dict[Hashable, Tensor] = {}
+        self._chains = list(chains(graph))
+        self._images = {node.inputs[0] for node in graph.nodes if node.op in _IMAGE_OPS}
+        self._states = {s.name: self.constant(s.name, s.name, s.start.view, self.placement(s.name)) for s in graph.states}
+        self.state_uploads = list(self.pending)
+        self._values: dict[str, Tensor] = {}
+        self._placed: dict[str, Placed] = {}
+
+    def placement(self, name: str, default: Placement = Placement()) -> Placement:
+        options, place = self.options, self.graph.placements.get(name, default)
+        if options.storage is None and options.packed_dim is None:
+            return place
+        packed_dim = place.packed_dim if options.packed_dim is None else options.packed_dim
+        return Placement(options.storage or place.storage, packed_dim, place.axis_map)
+
+    def failure_number(self, message: str) -> int:
+        return self.failures.setdefault(message, len(self.failures) + 1)
+
+    def value(self, name: str, place: Placement = Placement()) -> Tensor:
+        if name in self._values:
+            return self._values[name]
+        place = self.placement(name, place)
+        return self.constant((name, place), name, lambda: self.graph.constants[name], place)
+
+    def constant(
+        self,
+        key: Hashable,
+        name: str,
+        data: Callable[[], Array],
+        place: Placement,
+        prepack: tuple[Shape, tuple[str, int], Callable[[Step, Tensor, Tensor], object]] | None = None,
+    ) -> Tensor:
+        """An array on the device, uploaded once. `prepack` is its sizes, method and shader there."""
+        if key in self._constants:
+            return self._constants[key]
+        array = data()
+        dtype = dtype_of(array)
+        if not array.size:
+            return _nothing(Meta(array.shape, dtype))
+        sizes, method, fill = prepack or (array.shape, None, Step.copy)
+        placed = self.slots.lasting(sizes, dtype, place)
+        # Staged in its own memory order, so that the host never transposes a weight.
+        order = sorted(range(array.ndim), key=lambda dim: -abs(array.strides[dim]))
+        array = array.transpose(order)
+        staging = Tensor.contiguous(Buffer(array.nbytes), dtype, array.shape)
+        step = Step(self, name, site="constant")
+        fill(step, staging.permute(np.argsort(order).tolist()), placed.tensor)
+        self.pending.append(Upload(Stage(name, placed, step.dispatches, (), method), staging, array))
+        self._constants[key] = placed.tensor
+        return placed.tensor
+
+    def transient(self, key: Hashable, meta: Meta, place: Placement, order: Shape, time: int) -> tuple[Tensor, Placed | None]:
+        if 0 in meta.shape:
+            return _nothing(meta), None
+        placed = self.slots.tensor(key, meta.shape, meta.dtype, place, order)
+        self.slots.keep([placed.tensor.resource], time)
+        return placed.tensor, placed
+
+    def allocate(self, name: str, order: Shape, time: int) -> Tensor:
+        tensor, placed = self.transient(name, self.metas[name], self.placement(name), order, time)
+        if placed:
+            self._placed[name] = placed
+        return tensor
+
+    def _staging(self, key: Hashable, meta: Meta, use: Use) -> Tensor:
+        tensor = _nothing(meta)
+        buffer = self.slots.mapped(key, tensor.numel * ITEM_SIZES[meta.dtype], use)
+        return Tensor.contiguous(buffer, meta.dtype, meta.shape)
+
+    def schedule(self, metas: Metas) -> Schedule:
+        self.metas, self._values, self._placed = metas, dict(self._states), {}
+        schedule = Schedule()
+        for position, x in enumerate(self.graph.inputs):
+            if isinstance(x, Input):
+                staging = schedule.inputs[position] = self._staging(x.name, metas[x.name], Use.UPLOAD)
+                step = Step(self, x.name)
+                order = channels_last(len(x.dims)) if x.name in self._images else ()
+                self._values[x.name] = step.copy(staging, step.result(order))
+                schedule.stages.append(Stage(x.name, self._placed.get(x.name), step.dispatches))
+        for time, chain in enumerate(self._chains, 1):
+            schedule.stages += self._lower(chain, time)
+        end = len(self._chains) + 1
+        for position, name in enumerate(self.graph.outputs):
+            step = Step(self, name, time=end, site=f"output {position}")
+            schedule.outputs.append(step.copy(self.value(name), self._staging(position, metas[name], Use.HOST)))
+            schedule.stages.append(Stage(name, None, step.dispatches))
+        schedule.commits = self._commit(end + 1)
+        return schedule
+
+    def _lower(self, chain: Sequence[Node], time: int) -> Iterator[Stage]:
+        # An addend may broadcast the product to a larger shape, which no epilogue can.
+        fused = self.metas[chain[0].output] == self.metas[chain[-1].output]
+        for nodes in [chain] if fused else [[node] for node in chain]:
+            name = nodes[-1].output
+            step = Step(self, name, nodes, time)
+            result = LOWERINGS[step.node.op](step, **step.node.attrs_in(self.metas))
+            if name not in self._placed and name in self.graph.placements:
+                result = step.copy(result, step.result())
+            self._values[name] = result
+            if step.dispatches:
+                yield Stage(name, self._placed.get(name), step.dispatches, tuple(x.output for x in nodes))
+
+    def _commit(self, time: int) -> list[Dispatch]:
+        step = Step(self, "", time=time, site="state")
+        resources = {tensor.resource for tensor in self._states.values()}
+        sources = {s.name: self.value(s.next) for s in self.graph.states if s.next != s.name}
+        for name, source in sources.items():
+            # A view of some state must be saved before any state changes.
+            if source.resource in resources:
+                sources[name] = step.copy(source, step.scratch(name, source.sizes, source.dtype))
+        for name, source in sources.items():
+            step.copy(source, self._states[name])
+        return step.dispatches

@@ -1,0 +1,145 @@
+"""The GLSL text of a kernel: a generated preamble, then a shader file with its includes."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import texeltwin.shaders
+from texeltwin.accelerated.dispatch import STORAGE_CODES, Choice
+from texeltwin.reference.dtypes import DTYPES
+from texeltwin.reference.errors import Error, ShaderError
+
+BUILT_IN = Path(texeltwin.shaders.__file__).parent
+# Every kernel has these two bindings, and then its tensors'.
+PARAMS_BINDING, STATUS_BINDING = 0, 1
+_INDEX = "Index(ivec4({}, {}, {}, {}), ivec4({}, {}, {}, {}))"
+# By the number of words.
+_TYPES = {
+    1: ("int", "{}"),
+    2: ("ivec2", "ivec2({}, {})"),
+    4: ("ivec4", "ivec4({}, {}, {}, {})"),
+    8: ("Index", _INDEX),
+    17: ("Space", f"Space({_INDEX}, {_INDEX}, {{}})"),
+    21: ("Access", f"Access({_INDEX}, {'ivec3({}, {}, {}), ' * 2}{'{}, ' * 5}ivec2({{}}, {{}}))"),
+}
+ACCESS_WORDS = 21
+
+
+class Port(NamedTuple):
+    """A tensor in a kernel's interface. It has one binding for each storage that it may have."""
+
+    name: str
+    dtype: str
+    writable: bool
+    storages: tuple[str, ...]
+    pages: int = 1
+    page_bytes: int = 0
+
+
+class Kernel(NamedTuple):
+    """All that decides a shader's text."""
+
+    shader: str
+    defines: tuple[tuple[str, int | str], ...]
+    ports: tuple[Port, ...]
+    # For a specialized kernel, each word's value, or None where it is read at run time.
+    constants: tuple[int | None, ...] | None
+    # The functions that its Choices select from.
+    choices: tuple[tuple[str, ...], ...]
+    can_fail: bool
+    # The optional features that it may use.
+    features: tuple[tuple[str, int], ...]
+
+
+class Sources:
+    """The shader files, with those in `overlay` taking the place of the built-in ones."""
+
+    def __init__(self, overlay: Path | None = None) -> None:
+        paths = {path.name: path for path in _shader_files(BUILT_IN)}
+        if overlay is not None:
+            replacements = {path.name: path for path in _shader_files(overlay)}
+            if not replacements.keys() & paths.keys():
+                raise Error(f"{overlay} holds no file named like a shader in {BUILT_IN}")
+            paths |= replacements
+        self._texts = {name: x.read_text("utf-8-sig", "replace") for name, x in paths.items()}
+
+    def _expand(self, name: str, seen: set[str]) -> str:
+        """A file with its includes in place, each only once."""
+        if name in seen:
+            return ""
+        if name not in self._texts:
+            raise ShaderError(f"there is no shader file {name!r} to include")
+        seen.add(name)
+        text = self._texts[name]
+
+        def include(match: re.Match[str]) -> str:
+            line = text.count("\n", 0, match.start()) + 2
+            return f'{self._expand(match[1], seen)}\n#line {line} "{name}"'
+
+        return f'#line 1 "{name}"\n' + re.sub(r'(?m)^[ \t]*#include "(.+)".*', include, text)
+
+    def text(self, kernel: Kernel, params: Mapping[str, Any]) -> str:
+        macros = {
+            **{name.upper(): code for name, code in STORAGE_CODES.items()},
+            **{dtype.upper(): code for code, dtype in enumerate(DTYPES)},
+            **dict(kernel.features),
+            **dict(kernel.defines),
+            "SPECIALIZED": int(kernel.constants is not None),
+            "STATUS_BINDING": STATUS_BINDING,
+            "CAN_FAIL": int(kernel.can_fail),
+        }
+        seen: set[str] = set()
+        parts = [
+            "#version 450\n#extension GL_GOOGLE_cpp_style_line_directive : require",
+            *(f"#define {name} {value}" for name, value in macros.items()),
+            self._expand("prelude.glsl", seen),
+            *_declare_params(kernel, params),
+            self._expand("indexing.glsl", seen),
+        ]
+        binding = STATUS_BINDING + 1
+        for port in kernel.ports:
+            parts += _declare_port(port, binding)
+            parts.append(re.sub(r"\bX_", f"{port.name}_", self._expand("tensor.glsl", set(seen))))
+            binding += len(port.storages)
+        return "\n".join([*parts, self._expand(f"{kernel.shader}.comp", seen)])
+
+
+def _shader_files(folder: Path) -> list[Path]:
+    return [*folder.glob("*.comp"), *folder.glob("*.glsl")]
+
+
+def _declare_port(port: Port, binding: int) -> Iterator[str]:
+    macros = {
+        "DTYPE": port.dtype.upper(),
+        "WRITABLE": int(port.writable),
+        "PAGES": port.pages,
+        "PAGE_BYTES": port.page_bytes,
+        **{f"{x.upper()}_BINDING": binding + i for i, x in enumerate(port.storages)},
+    }
+    return (f"#define {port.name}_{name} {value}" for name, value in macros.items())
+
+
+def _declare_params(kernel: Kernel, params: Mapping[str, Any]) -> Iterator[str]:
+    """Each parameter as a global of its own name, and each tensor's Access."""
+    lengths = {name: len(x) if type(x) is tuple else 1 for name, x in params.items()}
+    lengths |= {f"{port.name}_access": ACCESS_WORDS for port in kernel.ports}
+    total = sum(lengths.values())
+    constants: Sequence[int | None] = kernel.constants or [None] * total
+    yield '#line 1 "parameters"'
+    yield f"layout(binding = {PARAMS_BINDING}) uniform Params {{ ivec4 params[{-(-total // 4)}]; }};"
+    start = 0
+    for name, length in lengths.items():
+        known = constants[start : start + length]
+        words = [f"params[{i // 4}][{i % 4}]" if x is None else x for i, x in enumerate(known, start)]
+        start += length
+        value = params.get(name)
+        if isinstance(value, float):
+            yield f"float {name} = intBitsToFloat({words[0]});"
+            continue
+        kind, constructor = _TYPES[length]
+        yield f"{'const ' * (None not in known)}{kind} {name} = {constructor.format(*words)};"
+        if isinstance(value, Choice):
+            cases = [f"CASE({i}, {x})" for i, x in enumerate(value.options) if known[0] in (i, None)]
+            yield f"#define {name}_CASES {' '.join(cases)}"
+            yield from (f"#define {name}_{x}_NUMBER {i}" for i, x in enumerate(value.options))

@@ -1,0 +1,203 @@
+"""What a lowering works with, and the registry of lowerings.
+
+A lowering turns one node into dispatches at the present shapes. It runs again for each new shape,
+so there is no separate resize rule to go stale.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from texeltwin.accelerated.dispatch import Access, Dispatch, lanes, space, unit
+from texeltwin.accelerated.memory import Use
+from texeltwin.accelerated.tensor import Tensor
+from texeltwin.reference.dtypes import Shape
+from texeltwin.reference.errors import UnsupportedError
+from texeltwin.reference.graph import Node, Placement
+from texeltwin.reference.layout import ceil_div
+from texeltwin.reference.op import Meta
+
+if TYPE_CHECKING:
+    from texeltwin.accelerated.schedule import Scheduler
+
+T = TypeVar("T")
+Lowering = Callable[..., Tensor]
+LOWERINGS: dict[str, Lowering] = {}
+ANY_BUFFER = Placement("buffer")
+# A generic kernel keeps the loops over lanes that a specialized one unrolls.
+_GENERIC_LOOPS = 10
+
+
+def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
+    """Register a function from a Step and a node's attributes to the node's result."""
+
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(ops, lowering))
+        return lowering
+
+    return register
+
+
+@dataclass
+class Step:
+    """The work on one node and those fused after it, or on one upload or download."""
+
+    scheduler: "Scheduler"
+    # The value that it gives.
+    name: str
+    nodes: Sequence[Node] = ()
+    # Where it comes in the run, which decides what its memory can be shared with.
+    time: int = 0
+    # Steps of one site share their kernels.
+    site: str = ""
+    dispatches: list[Dispatch] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        options = self.scheduler.options
+        self.limits = self.scheduler.limits
+        self.specialized = options.specialized is None or self.name in options.specialized
+        self.workgroup = min(self.limits.invocations, 128)
+        self.site = self.site or self.name
+        self._variant = options.variants.get(self.nodes[0].output) if self.nodes else None
+        self._serial = 0
+
+    @property
+    def node(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def meta(self) -> Meta:
+        meta: Meta = self.scheduler.metas[self.name]
+        return meta
+
+    @property
+    def max_loops(self) -> int:
+        return self.limits.loop_iterations // (1 if self.specialized else _GENERIC_LOOPS) - 1000
+
+    def _key(self) -> Hashable:
+        self._serial += 1
+        return (self.site, self._serial)
+
+    def operand(self, i: int, node: Node | None = None, place: Placement = Placement()) -> Tensor:
+        """A tensor, a number or an absent operand. `place` is how to upload a constant."""
+        node, metas = node or self.node, self.scheduler.metas
+        operand = node.inputs[i]
+        if isinstance(operand, str):
+            if isinstance(metas[operand], Meta):
+                return self.scheduler.value(operand, place)
+            operand = metas[operand]
+        assert not isinstance(operand, str)
+        return Tensor.literal(operand, node.working_dtype(metas))
+
+    def operands(self) -> list[Tensor]:
+        return [self.operand(i) for i in range(len(self.node.inputs))]
+
+    def result(self, order: Shape = ()) -> Tensor:
+        """Storage for the value. `order` is the dim order to use where the user chose none."""
+        return self.scheduler.allocate(self.name, order, self.time)
+
+    def scratch(self, label: str, sizes: Shape, dtype: str, place: Placement = ANY_BUFFER, order: Shape = ()) -> Tensor:
+        return self.scheduler.transient((self.site, label, dtype, len(sizes)), Meta(sizes, dtype), place, order, self.time)[0]
+
+    def choose(self, options: Sequence[T], best: Callable[[], T]) -> T:
+        """One of several ways that are all right: the best at the bound, or the one under test."""
+        key = self._key()
+        if self._variant is not None:
+            self._variant, digit = divmod(self._variant, len(options))
+            return options[digit]
+        known = self.scheduler.choices
+        if key not in known or known[key] not in options:
+            known[key] = best()
+        choice: T = known[key]
+        return choice
+
+    def dispatch(
+        self,
+        shader: str,
+        workgroups: int,
+        y: Access,
+        inputs: Mapping[str, Access],
+        params: dict[str, Any],
+        *,
+        loops: int = 0,
+        failure: str = "",
+        **defines: int | str,
+    ) -> None:
+        """Run a shader that writes `y`.
+
+        `loops` is how many iterations one invocation may make. `failure` is what the shader means
+        if it reports bad data.
+        """
+        if not workgroups:
+            return
+        if loops > self.max_loops:
+            raise UnsupportedError(
+                f"{self.node.label}: needs {loops} loop iterations in one invocation, and this "
+                f"driver stops at {self.limits.loop_iterations}"
+            )
+        scheduler, status = self.scheduler, None
+        if failure:
+            status = scheduler.slots.mapped("status", 4, Use.HOST)
+            params["failure"] = scheduler.failure_number(f"{self.node.label}: {failure}")
+        if scheduler.options.poison and self.nodes and shader != "conv_prepack":
+            y = y._replace(padding=1)
+        defines.setdefault("WORKGROUP", self.workgroup)
+        scheduler.slots.keep([x.tensor.resource for x in inputs.values()], self.time)
+        site = (self.site, len(self.dispatches))
+        self.dispatches.append(
+            Dispatch(shader, workgroups, y, inputs, params, tuple(defines.items()), site, self.specialized, status)
+        )
+
+    def each(
+        self,
+        shader: str,
+        y: Tensor,
+        inputs: Mapping[str, Tensor | Access],
+        params: Mapping[str, Any] = {},
+        *,
+        apart: Sequence[int] = (),
+        loops: int = 0,
+        failure: str = "",
+        **defines: int | str,
+    ) -> Tensor:
+        """Run a shader built on each.glsl.
+
+        Along the dims in `apart`, counted from the end, it treats each lane differently. Along the
+        others, the input tensors must have the sizes of `y`.
+        """
+        dim = y.lane_dim
+        together = dim not in apart
+        accesses = {
+            name: x if isinstance(x, Access) else lanes(x, dim) if together else Access(x)
+            for name, x in inputs.items()
+        }
+        texels = space(y.sizes, y.dim_order, dim)
+        params = {
+            "space": texels,
+            "lane_axis": unit(dim),
+            "lane_size": y.sizes[dim] if -dim <= len(y.sizes) else 1,
+            "lanes_together": together,
+            **params,
+        }
+        workgroups = ceil_div(texels[-1], self.workgroup)
+        loops *= 1 if together else 4
+        self.dispatch(shader, workgroups, lanes(y, dim), accesses, params, loops=loops, failure=failure, **defines)
+        return y
+
+    def map(
+        self, shader: str, y: Tensor, inputs: Mapping[str, Tensor], params: Mapping[str, Any] = {}, failure: str = "", **defines: int
+    ) -> Tensor:
+        """`each`, for a shader that reads its broadcast inputs only at the index that it writes."""
+        if not y.is_texture and y.is_dense and all(
+            not x.sizes or (x.sizes == y.sizes and x.strides == y.strides and not x.is_texture) for x in inputs.values()
+        ):
+            # Laid out alike, they are one long row, whatever their sizes are modulo four.
+            row = (y.numel,)
+            flat = {name: x.strided(row, (1 if x.sizes else 0,)) for name, x in inputs.items()}
+            self.each(shader, y.strided(row, (1,)), flat, params, failure=failure, **defines)
+            return y
+        expanded = {name: x.expand(y.sizes) for name, x in inputs.items()}
+        return self.each(shader, y, expanded, params, failure=failure, **defines)
+
+    def copy(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.map("copy", y, {"x": x})

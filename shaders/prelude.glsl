@@ -1,0 +1,68 @@
+// The start of every shader. The host then adds the parameters, indexing.glsl, and tensor.glsl
+// once for each tensor.
+
+#extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_samplerless_texture_functions : require
+#if HAS_INT64
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#endif
+#if HAS_16BIT_STORAGE
+#extension GL_EXT_shader_16bit_storage : require
+#endif
+#if HAS_8BIT_STORAGE
+#extension GL_EXT_shader_8bit_storage : require
+#endif
+
+layout(local_size_x = WORKGROUP) in;
+
+// A generic kernel keeps its loops, which keeps it small and quick to compile.
+#if SPECIALIZED
+#define UNROLL [[unroll]]
+#else
+#define UNROLL [[dont_unroll]]
+#endif
+
+// One integer for each of up to eight dims, from the last: width, height, channels, batch, ...
+struct Index {
+  ivec4 low;
+  ivec4 high;
+};
+
+// A box of indices, numbered from 0 to total - 1.
+struct Space {
+  Index divisors;
+  Index counts;
+  int total;
+};
+
+// How a kernel reaches one tensor.
+struct Access {
+  Index strides;
+  ivec3 shifts;  // Of a texel's x, y and z in an address.
+  ivec3 masks;
+  int storage;
+  int offset;
+  int step;      // Between the addresses of the four lanes that are read or written together.
+  int aligned;   // Those four are one texel.
+  int padding;   // Whether unused lanes get poison in place of zero.
+  ivec2 literal; // The bits of the number that stands in for the tensor.
+};
+
+#define INFINITY uintBitsToFloat(0x7f800000u)
+#define NAN uintBitsToFloat(0x7fc00000u)
+
+// By bits, since a compiler may assume that floats are never NaN or infinite.
+bool is_nan(float x) { return (floatBitsToInt(x) & 0x7fffffff) > 0x7f800000; }
+bool is_inf(float x) { return (floatBitsToInt(x) & 0x7fffffff) == 0x7f800000; }
+bool is_finite(float x) { return (floatBitsToInt(x) & 0x7fffffff) < 0x7f800000; }
+bvec4 is_nan(vec4 x) { return greaterThan(floatBitsToInt(x) & 0x7fffffff, ivec4(0x7f800000)); }
+
+// To the nearest fp16 value, ties to even. A device's own conversion may truncate or saturate.
+vec4 round_to_half(vec4 x) {
+  uvec4 bits = floatBitsToUint(x) & 0x7fffffffu;
+  uvec4 rounded = (bits + 0xfffu + ((bits >> 13) & 1u)) & ~0x1fffu;
+  uvec4 subnormal = floatBitsToUint(roundEven(abs(x) * 16777216.0) * (1.0 / 16777216.0));
+  rounded = mix(rounded, subnormal, lessThan(bits, uvec4(0x38800000u)));
+  rounded = mix(rounded, uvec4(0x7f800000u), greaterThan(rounded, uvec4(0x477fe000u)));
+  return mix(uintBitsToFloat(rounded | (floatBitsToUint(x) & 0x80000000u)), x, is_nan(x));
+}

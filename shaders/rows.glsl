@@ -1,0 +1,42 @@
+// For kernels that combine the elements of each row: all those that differ only in reduced dims.
+//   kept, reduced  the rows, and the steps of one row; whichever has lane_axis counts in texels
+//   lanes_reduced  the lanes of a texel are of one row, and not of four
+//   sharers        the invocations that share a row, a power of two
+// Define Sum, the type of four partial results, and `Sum combine(Sum, Sum)` before including this.
+
+shared Sum partials[WORKGROUP];
+
+// Neighbouring invocations go where memory is contiguous: along the row, or across rows.
+int sharer_stride() { return lanes_reduced != 0 ? 1 : WORKGROUP / sharers; }
+int sharer() { return int(gl_LocalInvocationID.x) / sharer_stride() % sharers; }
+
+int row_number() {
+  int local = int(gl_LocalInvocationID.x), per_group = WORKGROUP / sharers;
+  return workgroup_number() * per_group + (lanes_reduced != 0 ? local / sharers : local % per_group);
+}
+
+// Surplus invocations must still reach every barrier, so they take a row of no steps.
+int steps_end() { return row_number() < kept.total ? reduced.total : 0; }
+
+Index row_start() { return locate_texel(kept, row_number(), lane_axis); }
+Index row_step(Index start, int step) { return moved(start, locate_texel(reduced, step, lane_axis), 1); }
+int lanes_at(Index index) { return lanes_within(lane_size, inner(index, lane_axis)); }
+
+// The whole row's result, in every sharer and in every lane that belongs to the row.
+Sum across_row(Sum partial) {
+  if (lanes_reduced != 0) {
+    partial = combine(partial, partial.yxwz);
+    partial = combine(partial, partial.zwxy);
+  }
+  if (sharers == 1) return partial;
+  int local = int(gl_LocalInvocationID.x);
+  partials[local] = partial;
+  barrier();
+  UNROLL for (int reach = sharers / 2; reach > 0; reach /= 2) {
+    if (sharer() < reach) partials[local] = combine(partials[local], partials[local + reach * sharer_stride()]);
+    barrier();
+  }
+  partial = partials[local - sharer() * sharer_stride()];
+  barrier();
+  return partial;
+}
