@@ -53,7 +53,9 @@ class Sizes:
             return int(expr)
         root, scale, offset = _linear(expr)
         env = size.node.shape_env
-        self._guards = [env.replace(guard.expr) for guard in env.guards]
+        # Those of PyTorch's shape functions are moot, because our shape rules run at each size.
+        ours = (x for x in env.guards if "_meta_registrations" not in str(x.sloc.framework_loc))
+        self._guards = [env.replace(guard.expr) for guard in ours]
         limits = self._ranges.get(root) or env.var_to_range[root]
         bounded = limits.upper.is_Integer
         high = int(limits.upper) if bounded else (_example(size) - offset) // scale

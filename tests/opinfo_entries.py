@@ -77,6 +77,7 @@ REFUSALS = {
     "legit_functional.default: its dtype": "export and eager differ on the dtype of a result",
     "2 spatial dims": "three spatial dims",
     "_adaptive_avg_pool3d": "three spatial dims",
+    "max_pool3d_with_indices": "three spatial dims",  # Older releases cannot decompose it.
     "_linalg_svd": "a norm that needs singular values",
     "scatter.reduce": "the deprecated `reduce` of scatter",
     "scatter.value_reduce": "the deprecated `reduce` of scatter",

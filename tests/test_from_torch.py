@@ -70,7 +70,8 @@ def test_a_builtin_with_an_array_as_its_example():
 
 
 def test_an_op_with_no_rule_is_decomposed():
-    imported(nn.LSTM(3, 4, bidirectional=True), torch.randn(5, 2, 3))
+    lstm = nn.LSTM(3, 4, bidirectional=True)
+    imported(lambda x: lstm(x)[0], torch.randn(5, 2, 3))
 
 
 def test_one_tensor_given_twice_is_two_inputs():
