@@ -21,7 +21,9 @@ def _close_programs(programs: "weakref.WeakSet[VulkanProgram]") -> None:
 
 
 class VulkanBackend:
-    def __init__(self, device: int | str | None = None, shaders: Path | None = None, validate: bool = False) -> None:
+    def __init__(
+        self, device: int | str | None = None, shaders: Path | None = None, validate: bool = False
+    ) -> None:
         sources = Sources(shaders)
         cleanup = ExitStack()
         self.close = weakref.finalize(self, cleanup.close)
@@ -39,7 +41,11 @@ class VulkanBackend:
     def compile(self, graph: Graph, options: Options) -> VulkanProgram:
         binder = self.binder(options)
         if not binder.limits.int64:
-            wide = [name for name, x in graph.bounds.items() if isinstance(x, Meta) and x.dtype == "int64"]
+            wide = [
+                name
+                for name, x in graph.bounds.items()
+                if isinstance(x, Meta) and x.dtype == "int64"
+            ]
             if wide:
                 raise UnsupportedError(f"{self.description} has no int64, which {wide[0]} needs")
         program = VulkanProgram(graph, options, binder)

@@ -15,6 +15,7 @@ from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.memory import (
     ALIGNMENT,
     IMAGE_FORMATS,
+    ITEM_SIZES,
     Buffer,
     Heap,
     Image,
@@ -67,7 +68,9 @@ class StandIns:
             commands = Commands(queue)
             commands.barrier(images)
             commands.run()
-        return {"buffer": buffer.descriptors(buffer.nbytes)} | {x.storage: x.descriptor for x in images}
+        return {"buffer": buffer.descriptors(buffer.nbytes)} | {
+            x.storage: x.descriptor for x in images
+        }
 
     def close(self) -> None:
         while self._heaps:
@@ -87,15 +90,21 @@ class Binder:
     is seen to change with the shape.
     """
 
-    def __init__(self, device: Device, pipelines: Pipelines, stand_ins: StandIns, limits: Limits) -> None:
+    def __init__(
+        self, device: Device, pipelines: Pipelines, stand_ins: StandIns, limits: Limits
+    ) -> None:
         self.device, self.pipelines, self.stand_ins = device, pipelines, stand_ins
         self.limits = limits
         self.page_bytes = 1 << max(limits.buffer_bytes, ALIGNMENT).bit_length() - 1
-        self._features = (
-            ("HAS_8BIT_STORAGE", int(limits.storage_8bit)),
-            ("HAS_16BIT_STORAGE", int(limits.storage_16bit)),
-            ("HAS_INT64", int(limits.int64)),
-        )
+        # By the output's dtype, so that losing a feature changes only the kernels that use it.
+        self._features = {
+            dtype: (
+                ("HAS_8BIT_STORAGE", int(size == 1 and limits.storage_8bit)),
+                ("HAS_16BIT_STORAGE", int(size == 2 and limits.storage_16bit)),
+                ("HAS_INT64", int(limits.int64)),
+            )
+            for dtype, size in ITEM_SIZES.items()
+        }
         self._constants: dict[object, tuple[int | None, ...]] = {}
 
     def learn(self, dispatch: Dispatch, words: Sequence[int]) -> None:
@@ -105,19 +114,25 @@ class Binder:
         if known is None:
             floats = set(_float_words(dispatch))
             known = tuple(None if i in floats else int(word) for i, word in enumerate(words))
-        self._constants[key] = tuple([old if old == word else None for old, word in zip(known, words)])
+        self._constants[key] = tuple(
+            [old if old == word else None for old, word in zip(known, words)]
+        )
 
     def kernel(self, dispatch: Dispatch, word_count: int) -> Kernel:
         ports = [self._port("y", dispatch.y, True, dispatch.specialized)]
-        ports += [self._port(*item, False, dispatch.specialized) for item in dispatch.inputs.items()]
+        ports += [
+            self._port(*item, False, dispatch.specialized) for item in dispatch.inputs.items()
+        ]
         return Kernel(
             dispatch.shader,
             dispatch.defines,
             tuple(ports),
-            self._constants[dispatch.site, dispatch.shader, word_count] if dispatch.specialized else None,
+            self._constants[dispatch.site, dispatch.shader, word_count]
+            if dispatch.specialized
+            else None,
             tuple([x.options for x in dispatch.params.values() if type(x) is Choice]),
             dispatch.status is not None,
-            self._features,
+            self._features[dispatch.y.tensor.dtype],
         )
 
     def _port(self, name: str, access: Access, writable: bool, specialized: bool) -> Port:
@@ -157,7 +172,9 @@ class Batch:
                 binder.learn(dispatch, words)
         for dispatch, words in zip(dispatches, all_words):
             self._kernels.append(binder.kernel(dispatch, len(words)))
-            block = array.array("i", words).tobytes().ljust(round_up(4 * len(words), ALIGNMENT), b"\0")
+            block = (
+                array.array("i", words).tobytes().ljust(round_up(4 * len(words), ALIGNMENT), b"\0")
+            )
             blocks.append(block)
             self._ranges.append((end, len(block)))
             end += len(block)
@@ -168,19 +185,30 @@ class Batch:
         binder, device, count = self._binder, self._binder.device.handle, len(self._dispatches)
         if not count:
             return []
-        pipelines = [binder.pipelines.get(k, d.params) for k, d in zip(self._kernels, self._dispatches)]
+        pipelines = [
+            binder.pipelines.get(k, d.params) for k, d in zip(self._kernels, self._dispatches)
+        ]
         most = sum(pipeline.descriptors for pipeline in pipelines)
         sizes = ffi.new("VkDescriptorPoolSize[]", [(kind, most) for kind in _DESCRIPTOR_TYPES])
-        self._pool = create("DescriptorPool", device, maxSets=count, poolSizeCount=len(sizes), pPoolSizes=sizes)
+        self._pool = create(
+            "DescriptorPool", device, maxSets=count, poolSizeCount=len(sizes), pPoolSizes=sizes
+        )
         layouts = ffi.new("VkDescriptorSetLayout[]", [x.set_layout for x in pipelines])
-        info = new("DescriptorSetAllocateInfo", descriptorPool=self._pool, descriptorSetCount=count, pSetLayouts=layouts)
+        info = new(
+            "DescriptorSetAllocateInfo",
+            descriptorPool=self._pool,
+            descriptorSetCount=count,
+            pSetLayouts=layouts,
+        )
         self._sets = ffi.new("VkDescriptorSet[]", count)
         check(lib.vkAllocateDescriptorSets(device, info, self._sets), "vkAllocateDescriptorSets")
         handle, bound = number(params.handle), []
         for i, (dispatch, pipeline) in enumerate(zip(self._dispatches, pipelines)):
             start, size = self._ranges[i]
             data = pack_descriptor(handle, params.offset + start, size) + self._descriptors(i)
-            lib.vkUpdateDescriptorSetWithTemplate(device, self._sets[i], pipeline.template, ffi.from_buffer(data))
+            lib.vkUpdateDescriptorSetWithTemplate(
+                device, self._sets[i], pipeline.template, ffi.from_buffer(data)
+            )
             rows = ceil_div(dispatch.workgroups, binder.limits.workgroups)
             grid = (ceil_div(dispatch.workgroups, rows), rows)
             writes = _resources([dispatch.y]) + ([dispatch.status] if dispatch.status else [])
@@ -197,7 +225,11 @@ class Batch:
             own = None if isinstance(resource, Literal) else resource.storage
             for storage in port.storages:
                 if storage != own:
-                    parts.append(self._binder.stand_ins.get(port.dtype, i + 1 if port.writable else 0)[storage])
+                    parts.append(
+                        self._binder.stand_ins.get(port.dtype, i + 1 if port.writable else 0)[
+                            storage
+                        ]
+                    )
                 elif isinstance(resource, Buffer):
                     parts.append(resource.descriptors(page_bytes))
                 elif isinstance(resource, Image):

@@ -16,9 +16,13 @@ _ALL_STAGES = _COMPUTE_STAGE | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _SHADER_ACCESS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
 _WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
 _ALL_ACCESS = _SHADER_ACCESS | _WRITES | vk.VK_ACCESS_TRANSFER_READ_BIT
-_BETWEEN_SHADERS = new("MemoryBarrier", srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT, dstAccessMask=_SHADER_ACCESS)
+_BETWEEN_SHADERS = new(
+    "MemoryBarrier", srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT, dstAccessMask=_SHADER_ACCESS
+)
 _BETWEEN_ALL = new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_ALL_ACCESS)
-_AT_END = new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_ALL_ACCESS | vk.VK_ACCESS_HOST_READ_BIT)
+_AT_END = new(
+    "MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_ALL_ACCESS | vk.VK_ACCESS_HOST_READ_BIT
+)
 _BEGIN = new("CommandBufferBeginInfo")
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _GENERAL = vk.VK_IMAGE_LAYOUT_GENERAL
@@ -66,17 +70,24 @@ class Commands:
     memory, and so takes the general layout just before it is first written.
     """
 
-    def __init__(self, queue: Queue, fresh: Iterable[Resource] = (), transfers: bool = False) -> None:
+    def __init__(
+        self, queue: Queue, fresh: Iterable[Resource] = (), transfers: bool = False
+    ) -> None:
         self._queue = queue
         self._fresh = {x for x in fresh if isinstance(x, Image)}
-        self._stages, self._between = (_ALL_STAGES, _BETWEEN_ALL) if transfers else (_COMPUTE_STAGE, _BETWEEN_SHADERS)
+        self._stages, self._between = (
+            (_ALL_STAGES, _BETWEEN_ALL) if transfers else (_COMPUTE_STAGE, _BETWEEN_SHADERS)
+        )
         self._reads: list[Region] = []
         self._writes: list[Region] = []
         self._submission = None
         self.log: list[Command | None] = []
         self._handles = ffi.new("VkCommandBuffer*")
         info = new("CommandBufferAllocateInfo", commandPool=queue.pool, commandBufferCount=1)
-        check(lib.vkAllocateCommandBuffers(queue.device.handle, info, self._handles), "vkAllocateCommandBuffers")
+        check(
+            lib.vkAllocateCommandBuffers(queue.device.handle, info, self._handles),
+            "vkAllocateCommandBuffers",
+        )
         self.handle = self._handles[0]
         check(lib.vkBeginCommandBuffer(self.handle, _BEGIN), "vkBeginCommandBuffer")
 
@@ -130,7 +141,9 @@ class Commands:
         self._touch(bound.shader, bound.reads, bound.writes)
         pipeline = bound.pipeline
         lib.vkCmdBindPipeline(self.handle, _BIND_POINT, pipeline.handle)
-        lib.vkCmdBindDescriptorSets(self.handle, _BIND_POINT, pipeline.layout, 0, 1, bound.descriptor_set, 0, NULL)
+        lib.vkCmdBindDescriptorSets(
+            self.handle, _BIND_POINT, pipeline.layout, 0, 1, bound.descriptor_set, 0, NULL
+        )
         lib.vkCmdDispatch(self.handle, *bound.grid, 1)
 
     def copy(self, source: Resource, target: Resource) -> None:
@@ -138,24 +151,34 @@ class Commands:
         self._touch("transfer", [source], [target])
         if isinstance(source, Buffer) and isinstance(target, Buffer):
             extent = (source.offset, target.offset, min(source.nbytes, target.nbytes))
-            lib.vkCmdCopyBuffer(self.handle, source.handle, target.handle, 1, ffi.new("VkBufferCopy*", extent))
+            lib.vkCmdCopyBuffer(
+                self.handle, source.handle, target.handle, 1, ffi.new("VkBufferCopy*", extent)
+            )
         elif isinstance(source, Buffer) and isinstance(target, Image):
             region = _whole(source, target)
-            lib.vkCmdCopyBufferToImage(self.handle, source.handle, target.handle, _GENERAL, 1, region)
+            lib.vkCmdCopyBufferToImage(
+                self.handle, source.handle, target.handle, _GENERAL, 1, region
+            )
         else:
             assert isinstance(source, Image)
             assert isinstance(target, Buffer)
             region = _whole(target, source)
-            lib.vkCmdCopyImageToBuffer(self.handle, source.handle, _GENERAL, target.handle, 1, region)
+            lib.vkCmdCopyImageToBuffer(
+                self.handle, source.handle, _GENERAL, target.handle, 1, region
+            )
 
     def run(self) -> None:
         device = self._queue.device
         if self._submission is None:
             # This also orders the next submission after this one, so none needs a barrier first.
             stages = _ALL_STAGES | vk.VK_PIPELINE_STAGE_HOST_BIT
-            lib.vkCmdPipelineBarrier(self.handle, _ALL_STAGES, stages, 0, 1, _AT_END, 0, NULL, 0, NULL)
+            lib.vkCmdPipelineBarrier(
+                self.handle, _ALL_STAGES, stages, 0, 1, _AT_END, 0, NULL, 0, NULL
+            )
             check(lib.vkEndCommandBuffer(self.handle), "vkEndCommandBuffer")
-            self._submission = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles)
+            self._submission = new(
+                "SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles
+            )
         device.submit(self._submission, self._queue.fence)
 
     def close(self) -> None:
@@ -163,4 +186,6 @@ class Commands:
 
 
 def _whole(buffer: Buffer, image: Image) -> Any:
-    return ffi.new("VkBufferImageCopy*", (buffer.offset, 0, 0, _ONE_LAYER, (0, 0, 0), image.extents))
+    return ffi.new(
+        "VkBufferImageCopy*", (buffer.offset, 0, 0, _ONE_LAYER, (0, 0, 0), image.extents)
+    )

@@ -6,7 +6,7 @@ from typing import Any
 from texeltwin.accelerated.instance import Instance, names_array
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.vk import NULL, check, ffi, lib, listed, new, text, vk
-from texeltwin.reference.errors import DeviceError, Error
+from texeltwin.reference.errors import DeviceError, ValidationError
 
 # The optional features that shaders use: by struct, its extension and the members to enable.
 _FEATURES = {
@@ -18,10 +18,6 @@ _FEATURES = {
 }
 _CORE_FEATURES = ("shaderInt64", "shaderStorageBufferArrayDynamicIndexing")
 _TYPICAL_CORES = {"discrete GPU": 48, "CPU": 1}
-
-
-class ValidationError(Error):
-    """The validation layer objected to a call."""
 
 
 class Device:
@@ -37,16 +33,24 @@ class Device:
         self.properties = self.adapter.properties.limits
         self._memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
         lib.vkGetPhysicalDeviceMemoryProperties(self.adapter.handle, self._memory)
-        self._memory_flags = [x.propertyFlags for x in self._memory.memoryTypes][: self._memory.memoryTypeCount]
+        self._memory_flags = [x.propertyFlags for x in self._memory.memoryTypes][
+            : self._memory.memoryTypeCount
+        ]
         self._queue_lock = threading.Lock()
         self.limits = self._read_limits()
 
     def _open(self) -> None:
         physical = self.adapter.handle
-        families = listed(lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", physical)
-        self.family = next(i for i, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        families = listed(
+            lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", physical
+        )
+        self.family = next(
+            i for i, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
+        )
         self.timestamp_bits = families[self.family].timestampValidBits
-        offered = listed(lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", physical, NULL)
+        offered = listed(
+            lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", physical, NULL
+        )
         self._extensions = {text(x.extensionName) for x in offered}
         self.features: set[str] = set()
         # A portability driver must be told that we know what it is.
@@ -63,7 +67,12 @@ class Device:
         self.features.update(filter(enabled.get, enabled))
         core = ffi.new("VkPhysicalDeviceFeatures*", enabled)
         priority = ffi.new("float*", 1)
-        queues = new("DeviceQueueCreateInfo", queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=priority)
+        queues = new(
+            "DeviceQueueCreateInfo",
+            queueFamilyIndex=self.family,
+            queueCount=1,
+            pQueuePriorities=priority,
+        )
         extensions, _strings = names_array(names)
         info = new(
             "DeviceCreateInfo",
@@ -88,7 +97,9 @@ class Device:
 
     def _read_limits(self) -> Limits:
         limits = self.properties
-        old_lavapipe = "llvmpipe" in self.adapter.name and self.adapter.properties.driverVersion >> 22 < 26
+        old_lavapipe = (
+            "llvmpipe" in self.adapter.name and self.adapter.properties.driverVersion >> 22 < 26
+        )
         cores = _TYPICAL_CORES.get(self.adapter.kind, 8)
         if "VK_NV_shader_sm_builtins" in self._extensions:
             cores = self._query("Properties", "ShaderSMBuiltinsPropertiesNV").shaderSMCount
@@ -98,7 +109,9 @@ class Device:
             image_3d=limits.maxImageDimension3D,
             buffer_bytes=limits.maxStorageBufferRange,
             workgroups=limits.maxComputeWorkGroupCount[0],
-            invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+            invocations=min(
+                limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
+            ),
             shared_bytes=limits.maxComputeSharedMemorySize,
             loop_iterations=65535 if old_lavapipe else 2**31,
             cores=cores,
@@ -118,7 +131,8 @@ class Device:
         sides = [
             int(x.MSize)
             for x in shapes
-            if x.MSize == x.NSize == x.KSize and (x.AType, x.BType, x.CType, x.ResultType, x.scope) == wanted
+            if x.MSize == x.NSize == x.KSize
+            and (x.AType, x.BType, x.CType, x.ResultType, x.scope) == wanted
         ]
         return max((side for side in sides if side in (8, 16)), default=0)
 

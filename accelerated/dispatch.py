@@ -58,7 +58,14 @@ class Access(NamedTuple):
             whole = float_bits(number) if x.dtype in FLOATS else int(literal(number, x.dtype))
             value = ((whole + 2**31) % 2**32 - 2**31, whole >> 32)
         flags = (STORAGE_CODES[storage], x.offset, self.step, self.aligned, self.padding)
-        return (*x.strides[::-1], *_ZEROS[len(x.strides) :], *x.fields[0], *x.fields[1], *flags, *value)
+        return (
+            *x.strides[::-1],
+            *_ZEROS[len(x.strides) :],
+            *x.fields[0],
+            *x.fields[1],
+            *flags,
+            *value,
+        )
 
 
 def lanes(x: Tensor, dim: int, *jumps: int) -> Access:

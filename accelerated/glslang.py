@@ -94,14 +94,18 @@ def compile_glsl(source: str) -> bytes:
         glslang = _library()
         ffi = glslang.ffi
         code = ffi.new("char[]", source.encode())
-        unit = ffi.new("input_t*", {**_TARGET, "code": code, "resource": glslang.default_resource()})
+        unit = ffi.new(
+            "input_t*", {**_TARGET, "code": code, "resource": glslang.default_resource()}
+        )
         shader, program = glslang.shader_create(unit), glslang.program_create()
         try:
             if not (glslang.shader_preprocess(shader, unit) and glslang.shader_parse(shader, unit)):
                 raise ShaderError(ffi.string(glslang.shader_get_info_log(shader)).decode().strip())
             glslang.program_add_shader(program, shader)
             if not glslang.program_link(program, _SPIRV_AND_VULKAN_RULES):
-                raise ShaderError(ffi.string(glslang.program_get_info_log(program)).decode().strip())
+                raise ShaderError(
+                    ffi.string(glslang.program_get_info_log(program)).decode().strip()
+                )
             glslang.program_SPIRV_generate(program, _COMPUTE)
             size = 4 * glslang.program_SPIRV_get_size(program)
             return bytes(ffi.buffer(glslang.program_SPIRV_get_ptr(program), size))

@@ -34,7 +34,9 @@ class Instance:
     def __init__(self, validate: bool = False) -> None:
         self.messages: list[str] = []
         self._messenger = None
-        available = listed(lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL)
+        available = listed(
+            lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL
+        )
         # MoltenVK is listed only for those who ask.
         portable = {text(x.extensionName) for x in available} & {"VK_KHR_portability_enumeration"}
         debugging = ["VK_EXT_debug_utils", "VK_EXT_validation_features"] * validate
@@ -45,7 +47,9 @@ class Instance:
             [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT],
         )
         features = new(
-            "ValidationFeaturesEXT", enabledValidationFeatureCount=1, pEnabledValidationFeatures=checks
+            "ValidationFeaturesEXT",
+            enabledValidationFeatureCount=1,
+            pEnabledValidationFeatures=checks,
         )
         if validate:
             # Recent layers ignore what shaders read and write unless this is set.

@@ -75,7 +75,10 @@ class Buffer:
         """One for each page: a buffer may be longer than a descriptor can reach."""
         handle, starts = number(self.handle), range(0, self.nbytes, page_bytes)
         return b"".join(
-            [pack_descriptor(handle, self.offset + x, min(page_bytes, self.nbytes - x)) for x in starts]
+            [
+                pack_descriptor(handle, self.offset + x, min(page_bytes, self.nbytes - x))
+                for x in starts
+            ]
         )
 
 
@@ -185,12 +188,14 @@ class Heap:
         self.nbytes = 0
         try:
             if resources:
-                self._fill(use, resources, lifetimes and [lifetimes[x] for x in resources] or None)
+                self._fill(use, resources, (lifetimes and [lifetimes[x] for x in resources]) or None)
         except BaseException:
             self.close()
             raise
 
-    def _fill(self, use: Use, resources: Sequence[Resource], lifetimes: list[Lifetime] | None) -> None:
+    def _fill(
+        self, use: Use, resources: Sequence[Resource], lifetimes: list[Lifetime] | None
+    ) -> None:
         device, allowed, needs = self._device, -1, []
         # A buffer and an image that share a page of this size would alias.
         page = max(ALIGNMENT, device.properties.bufferImageGranularity)

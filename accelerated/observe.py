@@ -17,7 +17,9 @@ _PART_BYTES = 32 << 20
 Runnable = tuple[Stage, Sequence[Bound]]
 
 
-def observe(queue: Queue, stages: Sequence[Runnable], fresh: Iterable[Resource], poison: bool) -> Iterator[Observation]:
+def observe(
+    queue: Queue, stages: Sequence[Runnable], fresh: Iterable[Resource], poison: bool
+) -> Iterator[Observation]:
     part: list[tuple[Stage, Placed, Sequence[Bound]]] = []
     size = 0
     for i, (stage, bound) in enumerate(stages, 1):
@@ -30,7 +32,10 @@ def observe(queue: Queue, stages: Sequence[Runnable], fresh: Iterable[Resource],
 
 
 def _observe_part(
-    queue: Queue, part: Sequence[tuple[Stage, Placed, Sequence[Bound]]], fresh: Iterable[Resource], poison: bool
+    queue: Queue,
+    part: Sequence[tuple[Stage, Placed, Sequence[Bound]]],
+    fresh: Iterable[Resource],
+    poison: bool,
 ) -> list[Observation]:
     copies = [Buffer(placed.resource.nbytes) for _, placed, _ in part]
     source = Buffer(max(x.nbytes for x in copies) * poison)
@@ -50,7 +55,9 @@ def _observe_part(
             memory, stray = _divide(placed, copy.mapped, poison)
             shaders = tuple([dispatch.label for dispatch in stage.dispatches])
             observations.append(
-                Observation(stage.name, placed.layout, memory, shaders, stage.covers, stage.prepacked, stray)
+                Observation(
+                    stage.name, placed.layout, memory, shaders, stage.covers, stage.prepacked, stray
+                )
             )
         return observations
 
@@ -71,5 +78,8 @@ def _divide(placed: Placed, raw: Array, poison: bool) -> tuple[Array, Shape | No
     inside.view(np.uint8)[...] = POISON
     if raw.min() == POISON:
         return memory, None
-    place = [int(x) for x in np.unravel_index(int(np.argmax(raw != POISON)) // whole.itemsize, whole.shape)]
+    place = [
+        int(x)
+        for x in np.unravel_index(int(np.argmax(raw != POISON)) // whole.itemsize, whole.shape)
+    ]
     return memory, (*place[2::-1], *place[3:])

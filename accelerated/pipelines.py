@@ -47,7 +47,9 @@ class Pipeline:
 
         bindings, entries, self.descriptors = _bindings(kernel), [], 0
         for number, kind, count in bindings:
-            entries.append((number, 0, count, kind, self.descriptors * _DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES))
+            entries.append(
+                (number, 0, count, kind, self.descriptors * _DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES)
+            )
             self.descriptors += count
         self.set_layout = make(
             "DescriptorSetLayout",
@@ -62,7 +64,9 @@ class Pipeline:
         )
         set_layouts = ffi.new("VkDescriptorSetLayout*", self.set_layout)
         self.layout = make("PipelineLayout", setLayoutCount=1, pSetLayouts=set_layouts)
-        module = make("ShaderModule", codeSize=len(spirv), pCode=ffi.from_buffer("uint32_t[]", spirv))
+        module = make(
+            "ShaderModule", codeSize=len(spirv), pCode=ffi.from_buffer("uint32_t[]", spirv)
+        )
         entry = ffi.new("char[]", b"main")
         stage = new("PipelineShaderStageCreateInfo", stage=_COMPUTE, module=module, pName=entry)
         info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
@@ -89,7 +93,10 @@ class Pipelines:
         self._cache_key = f"pipelines {bytes(device.adapter.properties.pipelineCacheUUID).hex()}"
         data = cache.load(self._cache_key) or b""
         self._driver_cache = create(
-            "PipelineCache", device.handle, initialDataSize=len(data), pInitialData=ffi.from_buffer(data)
+            "PipelineCache",
+            device.handle,
+            initialDataSize=len(data),
+            pInitialData=ffi.from_buffer(data),
         )
 
     def get(self, kernel: Kernel, params: Mapping[str, Any]) -> Pipeline:

@@ -45,7 +45,9 @@ class Plan(NamedTuple):
                 part.close()
 
 
-def _by_stage(stages: Sequence[Stage], bound: Iterator[Bound]) -> list[tuple[Stage, Sequence[Bound]]]:
+def _by_stage(
+    stages: Sequence[Stage], bound: Iterator[Bound]
+) -> list[tuple[Stage, Sequence[Bound]]]:
     return [(stage, [next(bound) for _ in stage.dispatches]) for stage in stages]
 
 
@@ -61,7 +63,9 @@ class VulkanProgram:
         self.close = weakref.finalize(self, self._cleanup.close)
         device = binder.device
         self._queue = self._cleanup.enter_context(closing(Queue(device)))
-        self.slots = self._cleanup.enter_context(closing(Slots(device, binder.limits, options.poison)))
+        self.slots = self._cleanup.enter_context(
+            closing(Slots(device, binder.limits, options.poison))
+        )
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._cleanup.callback(_close_all, self._plans)
         self._last: Plan | None = None
@@ -72,7 +76,9 @@ class VulkanProgram:
         # Atomic float sums come in any order.
         self.repeatable = all(node.op != "scatter_add" for node in graph.nodes)
         try:
-            self._scheduler = Scheduler(graph, options, binder.limits, self.slots, device.is_cpu, device.subgroup_size)
+            self._scheduler = Scheduler(
+                graph, options, binder.limits, self.slots, device.is_cpu, device.subgroup_size
+            )
             self._build(eagerly=options.specialized is None)
         except BaseException:
             self.close()
@@ -118,8 +124,12 @@ class VulkanProgram:
             batch = stack.enter_context(closing(Batch(self._binder, dispatches)))
             params, targets = Buffer(batch.params.size), _targets(uploads)
             poison = Buffer(max(x.nbytes for x in targets) * self._poison)
-            staging = [x.staging.resource for x in uploads if isinstance(x.staging.resource, Buffer)]
-            stack.enter_context(closing(Heap(self._binder.device, Use.UPLOAD, [params, poison, *staging])))
+            staging = [
+                x.staging.resource for x in uploads if isinstance(x.staging.resource, Buffer)
+            ]
+            stack.enter_context(
+                closing(Heap(self._binder.device, Use.UPLOAD, [params, poison, *staging]))
+            )
             params.mapped[: batch.params.size] = batch.params
             for upload in uploads:
                 upload.staging.mapped()[...] = upload.array

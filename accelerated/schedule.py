@@ -59,7 +59,15 @@ def _nothing(meta: Meta) -> Tensor:
 class Scheduler:
     """Lowers one graph, at any shapes. It keeps what must stay the same from shape to shape."""
 
-    def __init__(self, graph: Graph, options: Options, limits: Limits, slots: Slots, is_cpu: bool, subgroup: int) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        limits: Limits,
+        slots: Slots,
+        is_cpu: bool,
+        subgroup: int,
+    ) -> None:
         self.graph, self.options, self.limits, self.slots = graph, options, limits, slots
         self.is_cpu, self.subgroup = is_cpu, subgroup
         self.metas: Metas = graph.bounds
@@ -70,7 +78,10 @@ class Scheduler:
         self._constants: dict[Hashable, Tensor] = {}
         self._chains = list(chains(graph))
         self._images = {node.inputs[0] for node in graph.nodes if node.op in _IMAGE_OPS}
-        self._states = {s.name: self.constant(s.name, s.name, s.start.view, self.placement(s.name)) for s in graph.states}
+        self._states = {
+            s.name: self.constant(s.name, s.name, s.start.view, self.placement(s.name))
+            for s in graph.states
+        }
         self.state_uploads = list(self.pending)
         self._values: dict[str, Tensor] = {}
         self._placed: dict[str, Placed] = {}
@@ -97,7 +108,8 @@ class Scheduler:
         name: str,
         data: Callable[[], Array],
         place: Placement,
-        prepack: tuple[Shape, tuple[str, int], Callable[[Step, Tensor, Tensor], object]] | None = None,
+        prepack: tuple[Shape, tuple[str, int], Callable[[Step, Tensor, Tensor], object]]
+        | None = None,
     ) -> Tensor:
         """An array on the device, uploaded once. `prepack` is its sizes, method and shader there."""
         if key in self._constants:
@@ -114,11 +126,15 @@ class Scheduler:
         staging = Tensor.contiguous(Buffer(array.nbytes), dtype, array.shape)
         step = Step(self, name, site="constant")
         fill(step, staging.permute(np.argsort(order).tolist()), placed.tensor)
-        self.pending.append(Upload(Stage(name, placed, step.dispatches, (), method), staging, array))
+        self.pending.append(
+            Upload(Stage(name, placed, step.dispatches, (), method), staging, array)
+        )
         self._constants[key] = placed.tensor
         return placed.tensor
 
-    def transient(self, key: Hashable, meta: Meta, place: Placement, order: Shape, time: int) -> tuple[Tensor, Placed | None]:
+    def transient(
+        self, key: Hashable, meta: Meta, place: Placement, order: Shape, time: int
+    ) -> tuple[Tensor, Placed | None]:
         if 0 in meta.shape:
             return _nothing(meta), None
         placed = self.slots.tensor(key, meta.shape, meta.dtype, place, order)
@@ -141,7 +157,9 @@ class Scheduler:
         schedule = Schedule()
         for position, x in enumerate(self.graph.inputs):
             if isinstance(x, Input):
-                staging = schedule.inputs[position] = self._staging(x.name, metas[x.name], Use.UPLOAD)
+                staging = schedule.inputs[position] = self._staging(
+                    x.name, metas[x.name], Use.UPLOAD
+                )
                 step = Step(self, x.name)
                 order = channels_last(len(x.dims)) if x.name in self._images else ()
                 self._values[x.name] = step.copy(staging, step.result(order))
@@ -151,7 +169,9 @@ class Scheduler:
         end = len(self._chains) + 1
         for position, name in enumerate(self.graph.outputs):
             step = Step(self, name, time=end, site=f"output {position}")
-            schedule.outputs.append(step.copy(self.value(name), self._staging(position, metas[name], Use.HOST)))
+            schedule.outputs.append(
+                step.copy(self.value(name), self._staging(position, metas[name], Use.HOST))
+            )
             schedule.stages.append(Stage(name, None, step.dispatches))
         schedule.commits = self._commit(end + 1)
         return schedule
@@ -167,7 +187,9 @@ class Scheduler:
                 result = step.copy(result, step.result())
             self._values[name] = result
             if step.dispatches:
-                yield Stage(name, self._placed.get(name), step.dispatches, tuple(x.output for x in nodes))
+                yield Stage(
+                    name, self._placed.get(name), step.dispatches, tuple(x.output for x in nodes)
+                )
 
     def _commit(self, time: int) -> list[Dispatch]:
         step = Step(self, "", time=time, site="state")

@@ -43,7 +43,9 @@ def _fits_device(storage: str, extents: Shape, limits: Limits) -> bool:
     return max(extents) <= _side_limit(storage, limits) and addressable(extents)
 
 
-def choose_layout(sizes: Shape, dtype: str, place: Placement, order: Shape, limits: Limits) -> Layout:
+def choose_layout(
+    sizes: Shape, dtype: str, place: Placement, order: Shape, limits: Limits
+) -> Layout:
     """As `place` says, or in the next storage that can hold the tensor. `order` fills the gaps."""
     fastest = len(sizes) - 1 - order[-1] if order else 0
     if place.storage in ("texture_2d", "texture_3d") and dtype in IMAGE_FORMATS and len(sizes) <= 4:
@@ -103,7 +105,9 @@ class Slots:
         resource = self._resource(layout.storage, dtype, layout.extents)
         return Placed(Tensor.of(resource, dtype, layout), layout, resource)
 
-    def tensor(self, key: Hashable, sizes: Shape, dtype: str, place: Placement, order: Shape) -> Placed:
+    def tensor(
+        self, key: Hashable, sizes: Shape, dtype: str, place: Placement, order: Shape
+    ) -> Placed:
         slot = self._slots.get(key)
         layout = slot and _resized(slot.layout, sizes, slot.capacity)
         if slot is None or layout is None:
@@ -158,6 +162,8 @@ def _resized(layout: Layout, sizes: Shape, capacity: Shape) -> Layout | None:
     if sizes == layout.sizes:
         return layout
     try:
-        return _layout(sizes, layout.packed_dim, layout.storage, layout.axis_map, layout.dim_order, capacity)
+        return _layout(
+            sizes, layout.packed_dim, layout.storage, layout.axis_map, layout.dim_order, capacity
+        )
     except Error:
         return None

@@ -131,7 +131,9 @@ def _declare_params(kernel: Kernel, params: Mapping[str, Any]) -> Iterator[str]:
     start = 0
     for name, length in lengths.items():
         known = constants[start : start + length]
-        words = [f"params[{i // 4}][{i % 4}]" if x is None else x for i, x in enumerate(known, start)]
+        words = [
+            f"params[{i // 4}][{i % 4}]" if x is None else x for i, x in enumerate(known, start)
+        ]
         start += length
         value = params.get(name)
         if isinstance(value, float):
@@ -140,6 +142,8 @@ def _declare_params(kernel: Kernel, params: Mapping[str, Any]) -> Iterator[str]:
         kind, constructor = _TYPES[length]
         yield f"{'const ' * (None not in known)}{kind} {name} = {constructor.format(*words)};"
         if isinstance(value, Choice):
-            cases = [f"CASE({i}, {x})" for i, x in enumerate(value.options) if known[0] in (i, None)]
+            cases = [
+                f"CASE({i}, {x})" for i, x in enumerate(value.options) if known[0] in (i, None)
+            ]
             yield f"#define {name}_CASES {' '.join(cases)}"
             yield from (f"#define {name}_{x}_NUMBER {i}" for i, x in enumerate(value.options))

@@ -56,7 +56,11 @@ class Step:
         options = self.scheduler.options
         self.limits = self.scheduler.limits
         self.specialized = options.specialized is None or self.name in options.specialized
-        self.workgroup = min(self.limits.invocations, 128)
+        self.max_workgroup = self.limits.invocations
+        if not self.specialized:
+            # Generic kernels meet small tensors. A few subgroups are enough to show a race.
+            self.max_workgroup = min(self.max_workgroup, 4 * max(self.scheduler.subgroup, 8))
+        self.workgroup = min(self.max_workgroup, 128)
         self.site = self.site or self.name
         self._variant = options.variants.get(self.nodes[0].output) if self.nodes else None
         self._serial = 0
@@ -96,8 +100,12 @@ class Step:
         """Storage for the value. `order` is the dim order to use where the user chose none."""
         return self.scheduler.allocate(self.name, order, self.time)
 
-    def scratch(self, label: str, sizes: Shape, dtype: str, place: Placement = ANY_BUFFER, order: Shape = ()) -> Tensor:
-        return self.scheduler.transient((self.site, label, dtype, len(sizes)), Meta(sizes, dtype), place, order, self.time)[0]
+    def scratch(
+        self, label: str, sizes: Shape, dtype: str, place: Placement = ANY_BUFFER, order: Shape = ()
+    ) -> Tensor:
+        return self.scheduler.transient(
+            (self.site, label, dtype, len(sizes)), Meta(sizes, dtype), place, order, self.time
+        )[0]
 
     def choose(self, options: Sequence[T], best: Callable[[], T]) -> T:
         """One of several ways that are all right: the best at the bound, or the one under test."""
@@ -145,7 +153,17 @@ class Step:
         scheduler.slots.keep([x.tensor.resource for x in inputs.values()], self.time)
         site = (self.site, len(self.dispatches))
         self.dispatches.append(
-            Dispatch(shader, workgroups, y, inputs, params, tuple(defines.items()), site, self.specialized, status)
+            Dispatch(
+                shader,
+                workgroups,
+                y,
+                inputs,
+                params,
+                tuple(defines.items()),
+                site,
+                self.specialized,
+                status,
+            )
         )
 
     def each(
@@ -181,15 +199,35 @@ class Step:
         }
         workgroups = ceil_div(texels[-1], self.workgroup)
         loops *= 1 if together else 4
-        self.dispatch(shader, workgroups, lanes(y, dim), accesses, params, loops=loops, failure=failure, **defines)
+        self.dispatch(
+            shader,
+            workgroups,
+            lanes(y, dim),
+            accesses,
+            params,
+            loops=loops,
+            failure=failure,
+            **defines,
+        )
         return y
 
     def map(
-        self, shader: str, y: Tensor, inputs: Mapping[str, Tensor], params: Mapping[str, Any] = {}, failure: str = "", **defines: int
+        self,
+        shader: str,
+        y: Tensor,
+        inputs: Mapping[str, Tensor],
+        params: Mapping[str, Any] = {},
+        failure: str = "",
+        **defines: int,
     ) -> Tensor:
         """`each`, for a shader that reads its broadcast inputs only at the index that it writes."""
-        if not y.is_texture and y.is_dense and all(
-            not x.sizes or (x.sizes == y.sizes and x.strides == y.strides and not x.is_texture) for x in inputs.values()
+        if (
+            not y.is_texture
+            and y.is_dense
+            and all(
+                not x.sizes or (x.sizes == y.sizes and x.strides == y.strides and not x.is_texture)
+                for x in inputs.values()
+            )
         ):
             # Laid out alike, they are one long row, whatever their sizes are modulo four.
             row = (y.numel,)

@@ -155,7 +155,10 @@ class Tensor(NamedTuple):
         stride = self.strides[dim]
         # A huge step is valid where it is never taken.
         step = indices.step if len(indices) > 1 else 1
-        sizes, strides = with_size(self.sizes, dim, len(indices)), with_size(self.strides, dim, stride * step)
+        sizes, strides = (
+            with_size(self.sizes, dim, len(indices)),
+            with_size(self.strides, dim, stride * step),
+        )
         return self.strided(sizes, strides, indices.start * stride if indices else 0)
 
     def split(self, dim: int, count: int) -> "Tensor":

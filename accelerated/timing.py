@@ -11,15 +11,21 @@ from texeltwin.reference.errors import UnsupportedError
 from texeltwin.reference.protocol import Timing
 
 
-def time_stages(queue: Queue, stages: Sequence[Runnable], fresh: Iterable[Resource]) -> list[Timing]:
+def time_stages(
+    queue: Queue, stages: Sequence[Runnable], fresh: Iterable[Resource]
+) -> list[Timing]:
     """A barrier follows every dispatch here, so that each time is that of one shader alone."""
     device = queue.device
     if not device.timestamp_bits:
         raise UnsupportedError(f"{device.adapter.name} has no timestamps")
-    dispatches = [(stage, *pair) for stage, bound in stages for pair in zip(stage.dispatches, bound)]
+    dispatches = [
+        (stage, *pair) for stage, bound in stages for pair in zip(stage.dispatches, bound)
+    ]
     count = len(dispatches) + 1
     ticks = ffi.new("uint64_t[]", count)
-    pool = create("QueryPool", device.handle, queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
+    pool = create(
+        "QueryPool", device.handle, queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count
+    )
     try:
         with closing(Commands(queue, fresh)) as commands:
             lib.vkCmdResetQueryPool(commands.handle, pool, 0, count)
@@ -27,12 +33,16 @@ def time_stages(queue: Queue, stages: Sequence[Runnable], fresh: Iterable[Resour
                 if i:
                     commands.dispatch(dispatches[i - 1][2])
                     commands.barrier()
-                lib.vkCmdWriteTimestamp(commands.handle, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, i)
+                lib.vkCmdWriteTimestamp(
+                    commands.handle, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, i
+                )
             # Some drivers compile a shader when it first runs.
             commands.run()
             commands.run()
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        result = lib.vkGetQueryPoolResults(device.handle, pool, 0, count, 8 * count, ticks, 8, flags)
+        result = lib.vkGetQueryPoolResults(
+            device.handle, pool, 0, count, 8 * count, ticks, 8, flags
+        )
         check(result, "vkGetQueryPoolResults")
     finally:
         lib.vkDestroyQueryPool(device.handle, pool, NULL)

@@ -34,7 +34,9 @@ def check(result: int, call: str) -> None:
 
 @functools.cache
 def _struct_type(name: str) -> tuple[Any, int]:
-    words = re.findall(r"\d+Bit|[A-Z]{2,}(?![a-z])|[A-Z][a-z]+(?:(?<=Float)16|(?<=Int)8)?|\d+", name)
+    words = re.findall(
+        r"\d+Bit|[A-Z]{2,}(?![a-z])|[A-Z][a-z]+(?:(?<=Float)16|(?<=Int)8)?|\d+", name
+    )
     return ffi.typeof(f"Vk{name}*"), getattr(vk, f"VK_STRUCTURE_TYPE_{'_'.join(words).upper()}")
 
 

@@ -30,4 +30,8 @@ def open_backend(target: Target) -> Backend:
         from texeltwin.accelerated.backend import VulkanBackend
 
         return VulkanBackend(target.device, target.shaders, target.validate)
-    raise Error(f"unknown backend {target.backend!r}: choose vulkan or reference")
+    if target.backend == "torch":
+        from texeltwin.backends.torch import TorchBackend
+
+        return TorchBackend()
+    raise Error(f"unknown backend {target.backend!r}: choose vulkan, reference or torch")

@@ -17,6 +17,10 @@ class ShaderError(Error):
     """A shader does not compile."""
 
 
+class ValidationError(Error):
+    """The Vulkan validation layer objected to a call."""
+
+
 class DeviceError(Error):
     """There is no usable Vulkan device, or the one in use failed."""
 

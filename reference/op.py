@@ -33,7 +33,7 @@ class Op:
     # It only moves elements, so storing the result rounds nothing.
     moves: bool = False
 
-    def estimate(self, dtype: str, *operands: Estimate | None, **attrs: Any) -> Estimate:
+    def estimate(self, dtype: str, /, *operands: Estimate | None, **attrs: Any) -> Estimate:
         value = np.asarray(self.value(*(x and x.value for x in operands), **attrs))
         error = np.asarray(self.bound(value, *operands, **attrs))
         if self.moves:

@@ -32,7 +32,7 @@ Index locate_texel(Space space, int number, Index axis) {
 // How many of the four elements from `start` lie in a dim. The first test folds when compiled in.
 int lanes_within(int size, int start) { return (size & 3) == 0 ? 4 : min(size - start, 4); }
 
-bvec4 first_lanes(int count) { return lessThan(ivec4(0, 1, 2, 3), ivec4(count)); }
+bvec4 lanes_below(int count) { return lessThan(ivec4(0, 1, 2, 3), ivec4(count)); }
 
 int address_of(Access access, Index index) { return access.offset + inner(index, access.strides); }
 

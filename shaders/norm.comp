@@ -10,7 +10,7 @@ Sum combine(Sum a, Sum b) { return a + b; }
 
 vec4 deviations(Index index, vec4 mean) {
   int count = lanes_at(index);
-  return mix(vec4(0), x_read(index, count) - mean, first_lanes(count));
+  return mix(vec4(0), x_read(index, count) - mean, lanes_below(count));
 }
 
 void main() {

@@ -42,7 +42,7 @@ void main() {
   for (int step = first + sharer(); step < end; step += sharers) {
     Index index = row_step(start, step);
     int count = lanes_at(index);
-    partial = combine(partial, mix(neutral(), terms(x_read(index, count), middle, index), first_lanes(count)));
+    partial = combine(partial, mix(neutral(), terms(x_read(index, count), middle, index), lanes_below(count)));
   }
   y_Texel result = y_Texel(across_row(partial));
 #if y_IS_FLOAT

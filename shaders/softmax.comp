@@ -16,7 +16,7 @@ vec4 powers(vec4 exponents) {
 // Lanes past the end read as -inf, which neither the peak nor the sum notices.
 vec4 scores(Index index) {
   int count = lanes_at(index);
-  return mix(vec4(-INFINITY), x_read(index, count), first_lanes(count));
+  return mix(vec4(-INFINITY), x_read(index, count), lanes_below(count));
 }
 
 void main() {

@@ -161,9 +161,9 @@ void X_store(int address, int count, X_Texel texel) {
   }
 #endif
 #if X_IS_FLOAT
-  texel = mix(X_Texel(X_access.padding != 0 ? NAN : 0.0), texel, first_lanes(count));
+  texel = mix(X_Texel(X_access.padding != 0 ? NAN : 0.0), texel, lanes_below(count));
 #else
-  texel = mix(X_Texel(X_access.padding * 0x55), texel, first_lanes(count));
+  texel = mix(X_Texel(X_access.padding * 0x55), texel, lanes_below(count));
 #endif
   ivec3 position = position_of(X_access, address);
 #ifdef X_TEXTURE_3D_BINDING
@@ -225,7 +225,7 @@ X_Texel X_load(int address, int count) {
       texel[lane] = X_element(address + min(lane, count - 1) * X_access.step);
     }
   }
-  return mix(X_Texel(0), texel, first_lanes(count));
+  return mix(X_Texel(0), texel, lanes_below(count));
 }
 
 X_Texel X_read(Index index, int count) { return X_load(X_address(index), count); }

@@ -59,7 +59,12 @@ class _Conv(NamedTuple):
         if self.transposed:
             padding = tuple(d * (k - 1) - p for d, k, p in zip(self.dilation, self.kernel, padding))
             stride, spacing = spacing, stride  # type: ignore[assignment]
-        pairs = {"stride": stride, "padding": padding, "spacing": spacing, "dilation": self.dilation}
+        pairs = {
+            "stride": stride,
+            "padding": padding,
+            "spacing": spacing,
+            "dilation": self.dilation,
+        }
         pairs |= {"kernel": self.kernel, "size": x.sizes[-2:]}
         return {name: pair[::-1] for name, pair in pairs.items()}
 
@@ -88,7 +93,9 @@ def _weights(step: Step, conv: _Conv, in_texture: bool) -> Access:
         key, how = (name, method, conv.groups, place), (sizes, (method, conv.groups), prepack)
         packed = scheduler.constant(key, name, lambda: scheduler.graph.constants[name], place, how)
     else:
-        packed = prepack(step, step.operand(1), step.scratch("weights", sizes, step.meta.dtype, place))
+        packed = prepack(
+            step, step.operand(1), step.scratch("weights", sizes, step.meta.dtype, place)
+        )
     _, down, along = packed.strides
     (height, width), inputs = conv.kernel, round_up(conv.group_inputs)
     quads = ceil_div(conv.group_outputs, 4)
@@ -103,7 +110,9 @@ def _weights(step: Step, conv: _Conv, in_texture: bool) -> Access:
     return Access(packed.strided((1,) * 7, (*strides, 1)))
 
 
-def _untiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
+def _untiled(
+    step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue
+) -> None:
     params = {
         **conv.window(x),
         "group_inputs": conv.group_inputs,
@@ -112,20 +121,26 @@ def _untiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, afte
         **after.params,
     }
     inputs = {"x": x, "weight": weight, **after.tensors}
-    step.each("conv", y, inputs, params, apart=range(-5, 0), loops=_untiled_loops(conv), NORMALIZES=1)
+    step.each(
+        "conv", y, inputs, params, apart=range(-5, 0), loops=_untiled_loops(conv), NORMALIZES=1
+    )
 
 
 def _untiled_loops(conv: _Conv) -> int:
     return conv.kernel[0] * conv.kernel[1] * (conv.group_inputs + 2)
 
 
-def _depthwise(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
+def _depthwise(
+    step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue
+) -> None:
     small = max(conv.kernel) <= 7
     tileable = small and conv.dilation[1] == 1 and conv.stride[1] <= 2
     options = (1, 2, _MAX_DEPTHWISE_TILE) if tileable else (1,)
     # Tiles save loads, but a GPU first needs enough invocations.
     enough = 0 if step.scheduler.is_cpu else 512 * step.limits.cores
-    tile = step.choose(options, lambda: max(t for t in options if t == 1 or y.numel // (4 * t) >= enough))
+    tile = step.choose(
+        options, lambda: max(t for t in options if t == 1 or y.numel // (4 * t) >= enough)
+    )
     batch, channels, height, width = y.sizes
     items = space((batch, ceil_div(channels, 4), height, ceil_div(width, tile)), y.dim_order)
     step.dispatch(
@@ -133,7 +148,14 @@ def _depthwise(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, af
         ceil_div(items[-1], step.workgroup),
         lanes(y, -3),
         {"weight": weight, **{name: lanes(t, -3) for name, t in {"x": x, **after.tensors}.items()}},
-        {"space": items, "tile": tile, "channels": channels, "output_width": width, **conv.window(x), **after.params},
+        {
+            "space": items,
+            "tile": tile,
+            "channels": channels,
+            "output_width": width,
+            **conv.window(x),
+            **after.params,
+        },
         loops=_untiled_loops(conv) // 3,
         MAX_TILE=_MAX_DEPTHWISE_TILE,
         KERNEL_LOOP="UNROLL" if small or not step.specialized else "",
@@ -144,7 +166,10 @@ def _depthwise(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, af
 def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
     batch, _, height, width = y.sizes
     steps = conv.kernel[0] * conv.kernel[1] * ceil_div(conv.group_inputs, 4)
-    grouped = {name: lanes(t.split(1, conv.groups), -3) for name, t in {"y": y, "x": x, **after.tensors}.items()}
+    grouped = {
+        name: lanes(t.split(1, conv.groups), -3)
+        for name, t in {"y": y, "x": x, **after.tensors}.items()
+    }
     params = {
         "output_size": (width, height),
         "group_inputs": conv.group_inputs,
@@ -153,7 +178,15 @@ def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after:
         **after.params,
     }
     product = Product(conv.groups, batch * height * width, conv.group_outputs, steps)
-    dispatch_tiled(step, "conv_tiled", product, grouped.pop("y"), {**grouped, "weight": weight}, params, NORMALIZES=1)
+    dispatch_tiled(
+        step,
+        "conv_tiled",
+        product,
+        grouped.pop("y"),
+        {**grouped, "weight": weight},
+        params,
+        NORMALIZES=1,
+    )
 
 
 @lowers("convolution")

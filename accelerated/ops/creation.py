@@ -11,5 +11,8 @@ def full(step: Step, *, shape: Shape, dtype: str) -> Tensor:
 @lowers("arange")
 def arange(step: Step, /, **attrs: float) -> Tensor:
     dtype = step.meta.dtype
-    inputs = {"start": Tensor.literal(attrs["start"], dtype), "increment": Tensor.literal(attrs["step"], dtype)}
+    inputs = {
+        "start": Tensor.literal(attrs["start"], dtype),
+        "increment": Tensor.literal(attrs["step"], dtype),
+    }
     return step.each("arange", step.result(), inputs, apart=[-1])

@@ -42,7 +42,9 @@ def _folded(step: Step, node: Node) -> Tensor:
 
     def fold() -> Any:
         constants = step.scheduler.graph.constants
-        weight, bias, mean, variance = (constants[str(x)].astype(np.float32) for x in node.inputs[1:])
+        weight, bias, mean, variance = (
+            constants[str(x)].astype(np.float32) for x in node.inputs[1:]
+        )
         with np.errstate(all="ignore"):
             scale = weight / np.sqrt(variance + np.float32(node.attrs["eps"]))
             return np.stack([scale, bias - mean * scale])
@@ -59,9 +61,13 @@ def fused(step: Step, bias: Tensor, alpha: float = 1) -> Epilogue:
         if node.op == "batch_norm":
             rows = _folded(step, node)
             for i, name in enumerate(("scale", "shift")):
-                tensors[name] = per_channel(rows.strided(rows.sizes[1:], rows.strides[1:], i * rows.strides[0]), sizes)
+                tensors[name] = per_channel(
+                    rows.strided(rows.sizes[1:], rows.strides[1:], i * rows.strides[0]), sizes
+                )
         elif node.op == "add":
-            tensors["residual"] = step.operand(1 - node.inputs.index(before.output), node).expand(sizes)
+            tensors["residual"] = step.operand(1 - node.inputs.index(before.output), node).expand(
+                sizes
+            )
         else:
             params["activation"] = Choice(node.op, _ACTIVATIONS)
             params.update(zip(("first_argument", "second_argument"), map(float, node.inputs[1:])))  # type: ignore[arg-type]

@@ -58,7 +58,9 @@ def scatter(step: Step, *, dim: int) -> Tensor:
     inputs = {"x": x, "source": source, "winners": winners}
     rank = len(x.sizes)
     params = {"axis": unit(dim - rank)}
-    return step.each("scatter_pick", step.result(x.dim_order), inputs, params, apart=range(-rank, 0))
+    return step.each(
+        "scatter_pick", step.result(x.dim_order), inputs, params, apart=range(-rank, 0)
+    )
 
 
 @lowers("scatter_add")

@@ -17,7 +17,9 @@ def _untiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -
     x_jump, other_jump = x.strides[-1], other.strides[-2]
     inputs = {
         "x": lanes(x.strided(y.sizes, (*x.strides[:-1], 0)), dim, x_jump),
-        "other": lanes(other.strided(y.sizes, (*other.strides[:-2], 0, other.strides[-1])), dim, other_jump),
+        "other": lanes(
+            other.strided(y.sizes, (*other.strides[:-2], 0, other.strides[-1])), dim, other_jump
+        ),
         **after.tensors,
     }
     params = {"depth": depth, "x_jump": x_jump, "other_jump": other_jump, **after.params}
@@ -41,7 +43,10 @@ def _tiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> 
         "matmul_tiled",
         Product(batches[-1], y.sizes[-2], y.sizes[-1], ceil_div(depth, 4)),
         lanes(y, -1),
-        {**{name: lanes(t, -1) for name, t in tensors.items()}, "other": lanes(other, -2 if by_depth else -1)},
+        {
+            **{name: lanes(t, -1) for name, t in tensors.items()},
+            "other": lanes(other, -2 if by_depth else -1),
+        },
         {"batch_space": batches, "depth": depth, "other_by_depth": by_depth, **after.params},
         NORMALIZES=0,
     )
@@ -53,7 +58,9 @@ def multiply(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -
     batch = y.sizes[:-2]
     x, other = x.expand(batch + x.sizes[-2:]), other.expand(batch + other.sizes[-2:])
     too_long = x.sizes[-1] > step.max_loops
-    if x.dtype not in FLOATS or not (too_long or step.choose((True, True, True, False), lambda: True)):
+    if x.dtype not in FLOATS or not (
+        too_long or step.choose((True, True, True, False), lambda: True)
+    ):
         _untiled(step, x, other, y, after)
     elif y.lane_dim == -2:
         turned = Epilogue({name: t.transpose() for name, t in after.tensors.items()}, after.params)
@@ -83,9 +90,13 @@ def attention(step: Step, *, scale: float) -> Tensor:
         padded = step.scratch(label, (*sizes[:-1], round_up(sizes[-1])), "float32")
         return padded.strided(sizes, padded.strides)
 
-    scores = multiply(step, q, k.transpose(), rows("scores"), epilogue.plain(mask, sizes, "float32", scale))
+    scores = multiply(
+        step, q, k.transpose(), rows("scores"), epilogue.plain(mask, sizes, "float32", scale)
+    )
     weights = softmax(step, scores, rows("weights"), len(sizes) - 1, hidden_is_zero=True)
     # Laid out like the queries, the heads merge again without a copy.
     like_queries = len(q.sizes) == len(step.meta.shape) and q.lane_dim == -1
     y = step.result(q.dim_order if like_queries else ())
-    return multiply(step, weights, v, y, epilogue.plain(Tensor.literal(None, y.dtype), y.sizes, y.dtype))
+    return multiply(
+        step, weights, v, y, epilogue.plain(Tensor.literal(None, y.dtype), y.sizes, y.dtype)
+    )

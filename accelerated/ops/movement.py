@@ -40,7 +40,9 @@ def unsqueeze(step: Step, *, dim: int) -> Tensor:
 @lowers("select")
 def select(step: Step, *, dim: int, index: int) -> Tensor:
     x = step.operand(0)
-    return x.strided(step.meta.shape, with_size(x.strides, dim), index % x.sizes[dim] * x.strides[dim])
+    return x.strided(
+        step.meta.shape, with_size(x.strides, dim), index % x.sizes[dim] * x.strides[dim]
+    )
 
 
 @lowers("expand")
@@ -66,14 +68,24 @@ def flip(step: Step, *, dims: Shape) -> Tensor:
 def unfold(step: Step, /, *, dim: int, **window: int) -> Tensor:
     x, sizes = step.operand(0), step.meta.shape
     stride = x.strides[dim]
-    return x.strided(sizes, (*with_size(x.strides, dim, stride * min(window["step"], x.sizes[dim])), stride))
+    return x.strided(
+        sizes, (*with_size(x.strides, dim, stride * min(window["step"], x.sizes[dim])), stride)
+    )
 
 
-def _paste(step: Step, x: Tensor, background: Tensor, y: Tensor, corner: Shape, steps: Shape) -> Tensor:
+def _paste(
+    step: Step, x: Tensor, background: Tensor, y: Tensor, corner: Shape, steps: Shape
+) -> Tensor:
     moved = zip(x.sizes, y.sizes, corner)
-    apart = [dim for dim, (size, whole, start) in enumerate(moved, -len(corner)) if start or size != whole]
+    apart = [
+        dim
+        for dim, (size, whole, start) in enumerate(moved, -len(corner))
+        if start or size != whole
+    ]
     params = {"corner": index(corner), "steps": index(steps, 1), "sizes": index(x.sizes, 1)}
-    return step.each("paste", y, {"x": x, "background": background.expand(y.sizes)}, params, apart=apart)
+    return step.each(
+        "paste", y, {"x": x, "background": background.expand(y.sizes)}, params, apart=apart
+    )
 
 
 @lowers("constant_pad_nd")
@@ -108,7 +120,9 @@ def cat(step: Step, *, dim: int) -> Tensor:
             high -= high % 4
         part = y.slice(dim, range(low, high))
         inputs = {
-            name: pieces[i].strided(part.sizes, pieces[i].strides, (low - starts[i]) * pieces[i].strides[dim])
+            name: pieces[i].strided(
+                part.sizes, pieces[i].strides, (low - starts[i]) * pieces[i].strides[dim]
+            )
             for name, i in zip(("first", "second", "third", "fourth"), numbers)
         }
         ends = tuple(starts[i + 1] - low for i in numbers)

@@ -5,7 +5,9 @@ from texeltwin.accelerated.step import Step, lowers
 from texeltwin.accelerated.tensor import Tensor
 
 
-def softmax(step: Step, x: Tensor, y: Tensor, dim: int, take_log: bool = False, hidden_is_zero: bool = False) -> Tensor:
+def softmax(
+    step: Step, x: Tensor, y: Tensor, dim: int, take_log: bool = False, hidden_is_zero: bool = False
+) -> Tensor:
     params = {"take_log": take_log, "hidden_is_zero": hidden_is_zero}
     return over_rows(step, "softmax", y, {"x": x}, [dim], params, passes=3)
 
@@ -20,7 +22,11 @@ def either_softmax(step: Step, *, dim: int) -> Tensor:
 def norm(step: Step, *, rank: int, eps: float) -> Tensor:
     x, weight, *bias = step.operands()
     inputs = {"x": x, "weight": weight, "bias": bias[0] if bias else Tensor.literal(None, x.dtype)}
-    params = {"centred": step.node.op == "layer_norm", "row_size": math.prod(x.sizes[-rank:]), "eps": float(eps)}
+    params = {
+        "centred": step.node.op == "layer_norm",
+        "row_size": math.prod(x.sizes[-rank:]),
+        "eps": float(eps),
+    }
     dims = range(len(x.sizes))[-rank:]
     return over_rows(step, "norm", step.result(x.dim_order), inputs, dims, params, passes=3)
 
@@ -34,5 +40,10 @@ def per_channel(vector: Tensor, sizes: tuple[int, ...]) -> Tensor:
 @lowers("batch_norm")
 def batch_norm(step: Step, *, eps: float) -> Tensor:
     x, *vectors = step.operands()
-    inputs = {name: per_channel(v, x.sizes) for name, v in zip(("weight", "bias", "mean", "variance"), vectors)}
-    return step.each("batch_norm", step.result(x.dim_order), {"x": x, **inputs}, {"eps": float(eps)})
+    inputs = {
+        name: per_channel(v, x.sizes)
+        for name, v in zip(("weight", "bias", "mean", "variance"), vectors)
+    }
+    return step.each(
+        "batch_norm", step.result(x.dim_order), {"x": x, **inputs}, {"eps": float(eps)}
+    )

@@ -20,14 +20,21 @@ class _Axis(NamedTuple):
     adaptive: int = 0
 
 
-def _pass(step: Step, x: Tensor, y: Tensor, height: _Axis, width: _Axis, include_pad: bool, divisor: int) -> Tensor:
+def _pass(
+    step: Step, x: Tensor, y: Tensor, height: _Axis, width: _Axis, include_pad: bool, divisor: int
+) -> Tensor:
     params = dict(zip(_Axis._fields, zip(width, height)))
     op = step.node.op
     return step.each(
         "pool",
         y,
         {"x": x},
-        {**params, "size": (x.sizes[-1], x.sizes[-2]), "count_include_pad": include_pad, "divisor": divisor},
+        {
+            **params,
+            "size": (x.sizes[-1], x.sizes[-2]),
+            "count_include_pad": include_pad,
+            "divisor": divisor,
+        },
         apart=(-1, -2),
         loops=height.kernel * (width.kernel + 1),
         AVERAGE=int("avg" in op),
@@ -35,7 +42,9 @@ def _pass(step: Step, x: Tensor, y: Tensor, height: _Axis, width: _Axis, include
     )
 
 
-def _pool(step: Step, x: Tensor, height: _Axis, width: _Axis, include_pad: bool = False, divisor: int = 0) -> Tensor:
+def _pool(
+    step: Step, x: Tensor, height: _Axis, width: _Axis, include_pad: bool = False, divisor: int = 0
+) -> Tensor:
     y = step.result(x.dim_order)
     long = height.kernel * width.kernel > _LONG_WINDOW
     if "indices" not in step.node.op and step.choose((False, False, True), lambda: long):
@@ -66,7 +75,11 @@ def adaptive_avg_pool2d(step: Step, *, size: Shape) -> Tensor:
     x = step.operand(0)
     if size == (1, 1):
         dims = (len(x.sizes) - 2, len(x.sizes) - 1)
-        return reduce(step, "add", x, step.result(x.dim_order), dims, float(x.sizes[-2] * x.sizes[-1]))
+        return reduce(
+            step, "add", x, step.result(x.dim_order), dims, float(x.sizes[-2] * x.sizes[-1])
+        )
     # The kernel here only tells how long a window can be.
-    height, width = (_Axis(ceil_div(n, count or 1) + 1, adaptive=count) for n, count in zip(x.sizes[-2:], size))
+    height, width = (
+        _Axis(ceil_div(n, count or 1) + 1, adaptive=count) for n, count in zip(x.sizes[-2:], size)
+    )
     return _pool(step, x, height, width)

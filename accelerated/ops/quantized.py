@@ -8,7 +8,10 @@ _ROWS_FASTEST = Placement(packed_dim=1)
 
 @lowers("dequantize")
 def dequantize(step: Step, *, encoding: str) -> Tensor:
-    inputs = {name: step.operand(i, place=_ROWS_FASTEST) for i, name in enumerate(("codes", "scales", "zeros"))}
+    inputs = {
+        name: step.operand(i, place=_ROWS_FASTEST)
+        for i, name in enumerate(("codes", "scales", "zeros"))
+    }
     params = {
         "group_size": step.meta.shape[1] // inputs["scales"].sizes[1],
         "nibbles": encoding.endswith("4"),

@@ -29,7 +29,13 @@ def _scratch(step: Step, label: str, x: Tensor, dims: Shape, dtype: str) -> Tens
 
 
 def reduce(
-    step: Step, op: str, x: Tensor, y: Tensor, dims: Shape, divisor: float = 1.0, centre: Tensor | None = None
+    step: Step,
+    op: str,
+    x: Tensor,
+    y: Tensor,
+    dims: Shape,
+    divisor: float = 1.0,
+    centre: Tensor | None = None,
 ) -> Tensor:
     """y has the rank of x. With a centre, "add" sums squared distances and "find" gives its place."""
     find, rank = op == "find", len(x.sizes)
@@ -51,11 +57,29 @@ def reduce(
     inputs["x"] = x.expand((sizes[0], *x.sizes))
     shifted = [d + 1 for d in dims]
     dim = dim if -dim <= rank else -1
-    over_rows(step, "reduce", partials, inputs, shifted, params, passes=1, max_steps=chunk_steps, dim=dim, FIND=int(find))
+    over_rows(
+        step,
+        "reduce",
+        partials,
+        inputs,
+        shifted,
+        params,
+        passes=1,
+        max_steps=chunk_steps,
+        dim=dim,
+        FIND=int(find),
+    )
     inputs = {"x": partials, "centre": Tensor.literal(None, wide)}
-    params = {"op": Choice("minimum" if find else op, _COMBINERS), "divisor": divisor, "chunk_axis": index(()), "chunk_steps": sizes[0]}
+    params = {
+        "op": Choice("minimum" if find else op, _COMBINERS),
+        "divisor": divisor,
+        "chunk_axis": index(()),
+        "chunk_steps": sizes[0],
+    }
     whole = y.unsqueeze(0)
-    over_rows(step, "reduce", whole, inputs, [0], params, passes=1, dim=lane_dim(partials, whole), FIND=0)
+    over_rows(
+        step, "reduce", whole, inputs, [0], params, passes=1, dim=lane_dim(partials, whole), FIND=0
+    )
     return y
 
 
@@ -75,7 +99,9 @@ def var(step: Step, *, dims: Shape, keepdim: bool, correction: float) -> Tensor:
     count = math.prod(x.sizes[dim] for dim in dims)
     mean = reduce(step, "add", x, _scratch(step, "mean", x, dims, "float32"), dims, float(count))
     y = _result(step, x, dims, keepdim)
-    reduce(step, "add", x, _with_dims(y, dims, keepdim), dims, float(max(count - correction, 0)), mean)
+    reduce(
+        step, "add", x, _with_dims(y, dims, keepdim), dims, float(max(count - correction, 0)), mean
+    )
     return y
 
 

@@ -57,10 +57,12 @@ def over_rows(
     kept = space(tuple(1 if d in dims else size for d, size in enumerate(x.sizes)), order, dim)
     reduced = space(tuple(size if d in dims else 1 for d, size in enumerate(x.sizes)), order, dim)
     rows, steps = kept[-1], min(reduced[-1], max_steps or reduced[-1])
-    workgroup = min(step.limits.invocations, 1024 if passes * steps > 256 * step.max_loops else 256)
+    workgroup = min(step.max_workgroup, 1024 if passes * steps > 256 * step.max_loops else 256)
     options = [1 << i for i in range(workgroup.bit_length())]
     most = workgroup if lanes_reduced or rows < 8 else workgroup // 8
-    sharers = step.choose(options, lambda: _best_sharers(step, rows, steps, not lanes_reduced, most))
+    sharers = step.choose(
+        options, lambda: _best_sharers(step, rows, steps, not lanes_reduced, most)
+    )
     while sharers < workgroup and passes * ceil_div(steps, sharers) > step.max_loops:
         sharers *= 2
     step.dispatch(

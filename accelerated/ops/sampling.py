@@ -16,7 +16,9 @@ def upsample(step: Step, *, size: Shape, scales: Scales, align_corners: bool = F
         "align_corners": align_corners,
     }
     bilinear = int(step.node.op == "upsample_bilinear2d")
-    return step.each("upsample", step.result(x.dim_order), {"x": x}, params, apart=(-1, -2), BILINEAR=bilinear)
+    return step.each(
+        "upsample", step.result(x.dim_order), {"x": x}, params, apart=(-1, -2), BILINEAR=bilinear
+    )
 
 
 @lowers("grid_sampler_2d")
@@ -31,4 +33,10 @@ def grid_sampler_2d(step: Step, *, mode: str, padding: str, align_corners: bool)
         "padding": Choice(padding, GRID_PADDINGS),
         "align_corners": align_corners,
     }
-    return step.each("grid_sample", step.result(x.dim_order), {"x": x, "grid": points}, params, apart=(-1, -2, -4))
+    return step.each(
+        "grid_sample",
+        step.result(x.dim_order),
+        {"x": x, "grid": points},
+        params,
+        apart=(-1, -2, -4),
+    )

@@ -54,8 +54,12 @@ def _gpu_cycles(tile: Tile, product: Product, cores: int) -> float:
     vectors = tile.rows * tile.quads
     issue = 16 * vectors + 6 * tile.rows + 8 * tile.quads + 10
     in_warp = max(32 // (tile.across * tile.slices), 1)
-    lines = tile.rows * max(in_warp, 2) + 4 * tile.quads * max(min(tile.slices, 32 // tile.across), 2)
-    traffic = groups * 16 * tile.slices * (tile.rows * tile.down + 4 * tile.quads * tile.across) / 24
+    lines = tile.rows * max(in_warp, 2) + 4 * tile.quads * max(
+        min(tile.slices, 32 // tile.across), 2
+    )
+    traffic = (
+        groups * 16 * tile.slices * (tile.rows * tile.down + 4 * tile.quads * tile.across) / 24
+    )
     return steps * max(300 + issue, warps * max(issue / 4, lines), traffic) + warps * vectors * 8
 
 
@@ -68,19 +72,33 @@ def best_tile(product: Product, invocations: int, cores: int, is_cpu: bool) -> T
 
 
 def dispatch_tiled(
-    step: Step, shader: str, product: Product, y: Access, inputs: Mapping[str, Access], params: Mapping[str, Any], **defines: int
+    step: Step,
+    shader: str,
+    product: Product,
+    y: Access,
+    inputs: Mapping[str, Access],
+    params: Mapping[str, Any],
+    **defines: int,
 ) -> None:
     limits = step.limits
     tile = step.choose(
-        tiles(limits.invocations), lambda: best_tile(product, limits.invocations, limits.cores, step.scheduler.is_cpu)
+        tiles(step.max_workgroup),
+        lambda: best_tile(product, step.max_workgroup, limits.cores, step.scheduler.is_cpu),
     )
     # A generic kernel also loops over its tile.
     per_step = 1 if step.specialized else 4
     if per_step * ceil_div(product.steps, tile.slices) > step.max_loops:
         tile = Tile(1, 1, 1, tile.workgroup, tile.workgroup)
-    rows, vectors = (tile.rows, tile.rows * tile.quads) if step.specialized else (_MAX_ROWS, _MAX_VECTORS)
+    rows, vectors = (
+        (tile.rows, tile.rows * tile.quads) if step.specialized else (_MAX_ROWS, _MAX_VECTORS)
+    )
     room = 1 << (limits.shared_bytes // (16 * tile.workgroup)).bit_length() - 1
-    shape = {"tile_rows": tile.rows, "tile_quads": tile.quads, "across": tile.across, "slices": tile.slices}
+    shape = {
+        "tile_rows": tile.rows,
+        "tile_quads": tile.quads,
+        "across": tile.across,
+        "slices": tile.slices,
+    }
     step.dispatch(
         shader,
         tile.workgroups(product),

@@ -1,0 +1,15 @@
+"""Importing this package fills the registry of growers, one module per family of ops."""
+
+from texeltwin.fuzz.ops import (  # noqa: F401
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    matrix,
+    movement,
+    normalization,
+    pooling,
+    quantized,
+    reduction,
+    sampling,
+)

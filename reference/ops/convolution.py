@@ -134,9 +134,10 @@ def _bound(
     wild = ~np.isfinite(weight.value + weight.error)
     if wild.any() and (attrs["transposed"] or any(attrs["padding"])):
         # PyTorch's own kernels disagree on whether such a weight times the padding is NaN.
-        touched = _products(np.ones(x.value.shape), np.where(wild, np.nan, 0.0), **attrs)
-        by_channel = np.isnan(touched).any(tuple(range(2, result.ndim)), keepdims=True)
-        error = unjudged_where(by_channel, error)
+        if attrs["transposed"]:
+            wild = wild.reshape(attrs["groups"], -1, *wild.shape[1:]).swapaxes(1, 2)
+        by_channel = np.asarray(wild.reshape(result.shape[1], -1).any(1))
+        error = unjudged_where(_per_channel(by_channel, result), error)
     return error
 
 

@@ -17,6 +17,8 @@ from texeltwin.reference.estimate import TINY, ULP, Estimate, finite_size, unjud
 from texeltwin.reference.op import Meta, broadcast, common_dtype, declare, distance
 
 Rule = Callable[..., Array]
+# How many operands each of the ops declared by `elementwise` takes.
+ARITIES: dict[str, int] = {}
 BITS = (*INTEGERS, "bool")
 LOG_ERROR = 2.0**-21
 TRIG_ERROR = 2.0**-11
@@ -77,6 +79,7 @@ def elementwise(
         return error if breaks is None else unjudged_where(breaks(*operands), error)
 
     declare(name, dtypes, shape, value, bound)
+    ARITIES[name] = arity
 
 
 @functools.cache
@@ -192,15 +195,15 @@ elementwise(
 elementwise("clamp", lambda x, low, high: np.minimum(np.maximum(x, low), high), NUMBERS, arity=3)
 
 
-def _divisor(b: Array) -> Array:
-    if b.dtype.kind != "f" and not b.all():
+def _divisor(a: Array, b: Array) -> Array:
+    if b.dtype.kind != "f" and a.size and not b.all():
         raise DataError("integer division by zero")
     return b
 
 
 def div_trunc(a: Array, b: Array) -> Array:
     if a.dtype.kind != "f":
-        exact: Array = (a - np.fmod(a, _divisor(b))) // b
+        exact: Array = (a - np.fmod(a, _divisor(a, b))) // b
         return exact
     quotient = a / b
     # PyTorch rounds the quotient before it truncates, so 1 / 0.1f is 10.
@@ -265,10 +268,14 @@ binary("mul", np.multiply, DTYPES)
 binary("div", np.divide, ulps=2.5, breaks=_pole)
 binary("div_trunc", div_trunc, NUMBERS, absolute=_div_trunc_error, breaks=_pole)
 binary(
-    "floor_divide", lambda a, b: a // _divisor(b), NUMBERS, absolute=_quotient_error, breaks=_pole
+    "floor_divide",
+    lambda a, b: a // _divisor(a, b),
+    NUMBERS,
+    absolute=_quotient_error,
+    breaks=_pole,
 )
-binary("fmod", lambda a, b: np.fmod(a, _divisor(b)), NUMBERS, breaks=_sawtooth_breaks)
-binary("remainder", lambda a, b: a % _divisor(b), NUMBERS, breaks=_sawtooth_breaks)
+binary("fmod", lambda a, b: np.fmod(a, _divisor(a, b)), NUMBERS, breaks=_sawtooth_breaks)
+binary("remainder", lambda a, b: a % _divisor(a, b), NUMBERS, breaks=_sawtooth_breaks)
 binary("pow", power, NUMBERS, ulps=_power_ulps, breaks=_power_breaks)
 binary(
     "atan2",

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# PyTorch is pinned for development only. The package itself takes 2.11 or later.
+TORCH := torch==2.13.0
+
+.PHONY: fuzz test lint driver layers
+
+# The main job. Pass options as in `make fuzz ARGS="--seconds 10"`.
+fuzz: .venv/.installed driver
+	$(BIN)/texeltwin fuzz $(ARGS)
+
+test: .venv/.dev driver layers
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict -p texeltwin
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "texeltwin needs Python 3.11 or later: name one, as in make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/install "Python's venv module" python3-venv
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q $(TORCH) -e .
+	@touch $@
+
+.venv/.dev: .venv/.installed
+	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	@touch $@
+
+probe = $(BIN)/python -c 'from texeltwin.accelerated.instance import Instance; Instance($(1)).adapters()' 2>/dev/null
+
+driver: .venv/.installed
+	@$(call probe,) || scripts/install "a Vulkan driver" libvulkan1 mesa-vulkan-drivers
+
+layers: driver
+	@$(call probe,validate=True) || scripts/install "the Vulkan validation layers" vulkan-validationlayers

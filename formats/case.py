@@ -1,0 +1,194 @@
+"""A case, and its file: a zip of `case.json` and `.npy` arrays, with no pickle (docs/cases.md)."""
+
+import io
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from texeltwin.reference.dtypes import Array
+from texeltwin.reference.errors import Error
+from texeltwin.reference.graph import Graph, Node, Placement, State, Sym
+from texeltwin.reference.inputs import Dim, Input, IntInput, as_arguments
+from texeltwin.reference.layout import Layout
+from texeltwin.reference.protocol import Arguments, Options
+
+VERSION = 1
+SUFFIX = ".case"
+MAX_BYTES = 8 << 30
+MAX_JSON_BYTES = 256 << 20
+_INDEX = "case.json"
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A graph, how to build it, and what to do with that one build."""
+
+    graph: Graph
+    options: Options
+    # The arguments of each run, or None to reset the state.
+    steps: tuple[Arguments | None, ...]
+    # What was found, for the reader. Replaying does not use it.
+    note: Mapping[str, Any] = field(default_factory=dict)
+
+
+def _plain(value: Any) -> Any:
+    """An operand or attribute as JSON, which has no Sym, NaN or infinity."""
+    if isinstance(value, tuple):
+        return [_plain(x) for x in value]
+    if isinstance(value, Sym):
+        return {"sym": value.name}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    return value
+
+
+def _rich(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_rich, value))
+    if isinstance(value, dict):
+        return Sym(value["sym"]) if "sym" in value else float(value["float"])
+    return value
+
+
+def dumps(case: Case) -> bytes:
+    """The same case always gives the same bytes."""
+    file, graph = io.BytesIO(), case.graph
+    with zipfile.ZipFile(file, "w") as archive:
+
+        def add(name: str, data: bytes) -> str:
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, 1)
+            return name
+
+        def stored(array: Array) -> str:
+            data = io.BytesIO()
+            np.save(data, array, allow_pickle=False)
+            return add(f"{len(archive.filelist)}.npy", data.getvalue())
+
+        index = {
+            "texeltwin_case": VERSION,
+            "note": case.note,
+            "inputs": [asdict(x) for x in graph.inputs],
+            "constants": {name: stored(array) for name, array in graph.constants.items()},
+            "states": [
+                {"name": s.name, "start": stored(s.start), "next": s.next} for s in graph.states
+            ],
+            "nodes": [
+                {
+                    "op": node.op,
+                    "inputs": _plain(node.inputs),
+                    "output": node.output,
+                    "attrs": {name: _plain(x) for name, x in node.attrs.items()},
+                    "origin": node.origin,
+                }
+                for node in graph.nodes
+            ],
+            "outputs": graph.outputs,
+            "placements": {name: asdict(x) for name, x in graph.placements.items()},
+            "options": asdict(case.options),
+            "steps": [
+                step and [x if isinstance(x, int) else stored(x) for x in step]
+                for step in case.steps
+            ],
+        }
+        add(_INDEX, json.dumps(index, indent=1).encode())
+    return file.getvalue()
+
+
+def _input(x: dict[str, Any]) -> Input | IntInput:
+    if "dims" not in x:
+        return IntInput(**x)
+    return Input(
+        x["name"], x["dtype"], tuple(Dim(**d) if isinstance(d, dict) else d for d in x["dims"])
+    )
+
+
+def _placement(x: dict[str, Any]) -> Placement:
+    place = Placement(x["storage"], x["packed_dim"], tuple(x["axis_map"]))
+    Layout((), place.packed_dim or 0, place.storage or "buffer", place.axis_map)  # Validates it.
+    return place
+
+
+def _read(archive: zipfile.ZipFile) -> Case:
+    if (
+        sum(x.file_size for x in archive.filelist) > MAX_BYTES
+        or archive.getinfo(_INDEX).file_size > MAX_JSON_BYTES
+    ):
+        raise Error(
+            f"it unpacks to over {MAX_BYTES >> 30} GiB, or {MAX_JSON_BYTES >> 20} MiB of JSON"
+        )
+    index = json.loads(archive.read(_INDEX))
+    if index["texeltwin_case"] != VERSION:
+        raise Error(
+            f"it has format version {index['texeltwin_case']}: upgrade texeltwin to read it"
+        )
+
+    def array(name: str) -> Array:
+        # Read whole, since only that checks the entry's CRC.
+        loaded: Array = np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+        return loaded.astype(loaded.dtype.newbyteorder("="), copy=False)
+
+    graph = Graph(
+        inputs=tuple(map(_input, index["inputs"])),
+        nodes=tuple(
+            Node(
+                x["op"],
+                _rich(x["inputs"]),
+                x["output"],
+                {k: _rich(v) for k, v in x["attrs"].items()},
+                x["origin"],
+            )
+            for x in index["nodes"]
+        ),
+        outputs=tuple(index["outputs"]),
+        constants={name: array(entry) for name, entry in index["constants"].items()},
+        states=tuple(State(x["name"], array(x["start"]), x["next"]) for x in index["states"]),
+        placements={name: _placement(x) for name, x in index["placements"].items()},
+    )
+    graph.bounds  # noqa: B018  Validates it.
+    steps = [
+        step and [x if isinstance(x, int) else array(x) for x in step] for step in index["steps"]
+    ]
+    for step in steps:
+        if step is not None:
+            graph.infer(as_arguments(graph.inputs, step))
+    options = Options(**index["options"] | {"specialized": _rich(index["options"]["specialized"])})
+    return Case(graph, options, tuple(steps), index["note"])
+
+
+def is_case(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _INDEX in archive.namelist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return False
+
+
+def load_case(source: Path | bytes) -> Case:
+    name = source if isinstance(source, Path) else "the case"
+    try:
+        with zipfile.ZipFile(source if isinstance(source, Path) else io.BytesIO(source)) as archive:
+            return _read(archive)
+    except (Error, OSError) as error:
+        raise Error(f"cannot read {name}: {error}") from None
+    except (zipfile.BadZipFile, zlib.error, *_MALFORMED) as error:
+        raise Error(f"{name} is damaged, or is not a saved case: {error!r}") from None
+
+
+# What well-formed JSON of the wrong structure, or a bad zip or array header, raises on the way.
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)

@@ -1,0 +1,148 @@
+"""A campaign's work: seeded batches of cases, each the same on whichever worker it runs."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from texeltwin.backends.registry import Target
+from texeltwin.formats.case import Case, dumps
+from texeltwin.fuzz.drawing import ENTROPY_BYTES, Drawer, Recipe
+from texeltwin.fuzz.findings import Tally, Verdict
+from texeltwin.fuzz.reduce import Smallest, size
+from texeltwin.fuzz.strategies import ALL_OPS, Focus
+from texeltwin.fuzz.worker import TIMEOUT, Worker
+from texeltwin.reference.layout import PACKED_DIMS, STORAGES, ceil_div
+from texeltwin.reference.ops import OPS
+
+BATCH_SIZE = 100
+_PROGRESS_SECONDS = 0.5
+# Takes what a worker has to tell, as plain data that can cross to another host.
+Send = Callable[[dict[str, Any]], None]
+
+
+@dataclass(frozen=True)
+class Campaign:
+    """It ends after `seconds` or after `examples` cases, whichever is given and comes first."""
+
+    seed: int
+    seconds: float | None = None
+    examples: int | None = None
+    ops: tuple[str, ...] = ALL_OPS
+    target: Target = Target()
+    # For each finding. All shrinking ends this long after the campaign's own time does.
+    shrink_seconds: float = 8
+    timeout: float = TIMEOUT
+
+    @property
+    def batches(self) -> int | None:
+        return None if self.examples is None else ceil_div(self.examples, BATCH_SIZE)
+
+
+def combinations(ops: Iterable[str]) -> list[Focus]:
+    """Each op with each of its dtypes, and each layout of its result."""
+    return [
+        Focus(op, dtype, storage, packed_dim)
+        for op in ops
+        for dtype, storage, packed_dim in itertools.product(
+            OPS[op].dtypes, STORAGES, range(len(PACKED_DIMS))
+        )
+        if storage == "buffer"
+        or not (dtype == "int64" or op.startswith("arg") or op.endswith("indices"))
+    ]
+
+
+def _schedule(campaign: Campaign) -> list[Focus]:
+    """Every combination once, with the ops taking turns so that all of them come up early."""
+    rng = random.Random(campaign.seed)
+    by_op = [combinations([op]) for op in rng.sample(campaign.ops, len(campaign.ops))]
+    turns = itertools.zip_longest(*(rng.sample(x, len(x)) for x in by_op))
+    return [focus for turn in turns for focus in turn if focus]
+
+
+class Runner:
+    """Runs batches on one worker."""
+
+    def __init__(self, campaign: Campaign, worker: Worker, send: Send) -> None:
+        self._campaign, self._worker, self._send = campaign, worker, send
+        self._drawer, self._schedule = Drawer(campaign.ops), _schedule(campaign)
+        self._deadline = time.monotonic() + (campaign.seconds or float("inf"))
+        self._causes: set[str] = set()
+        self._tally, self._told = Tally(), 0.0
+        send({"device": worker.description})
+
+    def _cases(self, batches: Iterable[int]) -> Iterator[tuple[Recipe, Case]]:
+        campaign = self._campaign
+        for batch in batches:
+            rng = random.Random(f"{campaign.seed} {batch}")
+            for number in range(batch * BATCH_SIZE, (batch + 1) * BATCH_SIZE):
+                if number == campaign.examples or time.monotonic() > self._deadline:
+                    return
+                recipe = Recipe(
+                    rng.randbytes(ENTROPY_BYTES), self._schedule[number % len(self._schedule)]
+                )
+                yield recipe, self._drawer.draw(recipe)
+
+    def run(self, first: int, step: int) -> None:
+        """Every `step`-th batch from `first` on, until the campaign ends."""
+        last = self._campaign.batches
+        cases = self._cases(
+            itertools.count(first, step) if last is None else range(first, last, step)
+        )
+        try:
+            current = next(cases, None)
+            while current:
+                recipe, case = current
+                self._worker.send(case)
+                current = next(cases, None)  # Drawn while the child works.
+                verdict = self._worker.verdict()
+                self._tally += verdict.tally
+                if verdict.finding:
+                    self._found(recipe, case, verdict)
+                if time.monotonic() - self._told > _PROGRESS_SECONDS:
+                    self._tell()
+        finally:
+            self._tell()
+
+    def _tell(self) -> None:
+        tally, self._tally, self._told = self._tally, Tally(), time.monotonic()
+        self._send({"tally": tally.plain()})
+
+    def _found(self, recipe: Recipe, case: Case, verdict: Verdict) -> None:
+        assert verdict.finding
+        cause = verdict.finding.cause
+        self._send({"again": cause})
+        if cause in self._causes:
+            return
+        self._causes.add(cause)
+        self._report(case, verdict, intermittent=False)  # Before shrinking can be interrupted.
+        budget = self._campaign.shrink_seconds
+        smallest = Smallest(case, verdict, self._worker.judge)
+        if budget and not smallest.still_fails(case):
+            self._report(case, verdict, intermittent=True)
+        elif budget:
+            self._drawer.shrink(
+                recipe,
+                smallest.still_fails,
+                min(budget, self._deadline + budget - time.monotonic()),
+            )
+            smallest.cut_down()
+            self._report(smallest.case, smallest.verdict, intermittent=False)
+
+    def _report(self, case: Case, verdict: Verdict, intermittent: bool) -> None:
+        assert verdict.finding
+        note = {
+            "found": str(verdict.finding),
+            "device": self._worker.description,
+            "seed": self._campaign.seed,
+        }
+        self._send(
+            {
+                "finding": asdict(verdict.finding),
+                "case": dumps(replace(case, note=note)),
+                "size": size(case),
+                "intermittent": intermittent,
+            }
+        )

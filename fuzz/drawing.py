@@ -1,0 +1,90 @@
+"""Draws cases with Hypothesis, and has it shrink one that fails.
+
+Cases come through `fuzz_one_input`, from seeded bytes. Hypothesis's own generation would spend most
+of a campaign on near copies of earlier cases, and mixes in constants from whichever modules happen
+to be loaded, so that one seed would not give the same cases in every worker.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis import strategies as st
+from hypothesis.database import ExampleDatabase, InMemoryExampleDatabase
+from hypothesis.errors import Flaky
+
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.strategies import Focus, draw_case
+
+# More than any case draws.
+ENTROPY_BYTES = 4096
+
+
+class Recipe(NamedTuple):
+    """All that decides a case."""
+
+    entropy: bytes
+    focus: Focus | None
+
+
+class _StillFailsError(Exception):
+    pass
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that Hypothesis lets it through."""
+
+
+class Drawer:
+    def __init__(self, ops: Sequence[str]) -> None:
+        self._ops = ops
+        self._focus: Focus | None = None
+        self._drawn: list[Case] = []
+        self._draw = self._test(self._drawn.append, None).hypothesis.fuzz_one_input  # type: ignore[attr-defined]
+
+    def _test(
+        self, check: Callable[[Case], None], database: ExampleDatabase | None
+    ) -> Callable[[], None]:
+        @st.composite
+        def cases(draw: st.DrawFn) -> Case:
+            return draw_case(draw, self._ops, self._focus)
+
+        @settings(
+            database=database,
+            derandomize=False,
+            deadline=None,
+            phases=[Phase.reuse, Phase.shrink],
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+            verbosity=Verbosity.quiet,
+        )
+        @given(cases())
+        def test(case: Case) -> None:
+            check(case)
+
+        return test
+
+    def draw(self, recipe: Recipe) -> Case:
+        self._focus = recipe.focus
+        self._draw(recipe.entropy)
+        return self._drawn.pop()
+
+    def shrink(self, recipe: Recipe, still_fails: Callable[[Case], bool], seconds: float) -> None:
+        """Call `still_fails` on ever simpler cases, for about that long at most."""
+        deadline = time.monotonic() + seconds
+
+        def check(case: Case) -> None:
+            if time.monotonic() > deadline:
+                raise _OutOfTime
+            if still_fails(case):
+                raise _StillFailsError
+
+        self._focus = recipe.focus
+        test = self._test(check, InMemoryExampleDatabase())
+        with contextlib.suppress(_OutOfTime, _StillFailsError, Flaky):
+            try:
+                test.hypothesis.fuzz_one_input(recipe.entropy)  # type: ignore[attr-defined]
+            except _StillFailsError:
+                test()  # It finds that failure in the database, and shrinks it.

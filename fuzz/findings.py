@@ -1,0 +1,97 @@
+"""What the judge reports: a fault, and counts of what was checked."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from texeltwin.reference.graph import Placement
+
+
+@dataclass(frozen=True)
+class Finding:
+    # wrong value, wrong shape, wrong layout, stray write, missing barrier, validation, raised,
+    # crashed, hung or device lost.
+    kind: str
+    message: str
+    op: str = ""
+    shader: str = ""
+    # The graph value, and where it came from.
+    value: str = ""
+    origin: str = ""
+    # The outputs of the nodes that the guilty shaders computed.
+    covers: tuple[str, ...] = ()
+    # Which of the case's steps.
+    step: int = 0
+    index: tuple[int, ...] | None = None
+    # In a texture: (x, y, z), and the lane. In a buffer: the offset.
+    texel: tuple[int, ...] | None = None
+    lane: int | None = None
+    offset: int | None = None
+    got: float | None = None
+    expected: float | None = None
+    bound: float | None = None
+
+    @property
+    def cause(self) -> str:
+        """Findings that agree in this are taken to have one cause."""
+        if self.kind in ("raised", "validation"):
+            words = (word for word in self.message.split()[:8] if not any(map(str.isdigit, word)))
+            return f"{self.kind}: {' '.join(words)}"
+        # A node's copies and prepacks come and go with its layout.
+        files = [word for word in self.shader.split() if word.endswith(".comp")]
+        main = [x for x in files if x not in ("copy.comp", "conv_prepack.comp")] or files
+        return " ".join(filter(None, (self.kind, self.op, *main[-1:])))
+
+    def __str__(self) -> str:
+        where = " ".join(
+            filter(None, (self.op, self.origin or self.value, self.shader and f"in {self.shader}"))
+        )
+        lines = [f"{self.kind}: {where}" if where else self.kind, self.message]
+        places = {
+            "index": self.index,
+            "texel": self.texel,
+            "lane": self.lane,
+            "offset": self.offset,
+        }
+        if known := [f"{name} {x}" for name, x in places.items() if x is not None]:
+            numbers = f": got {self.got}, expected {self.expected}" if self.got is not None else ""
+            lines.append(
+                f"step {self.step}, {', '.join(known)}{numbers}"
+                + (f" ± {self.bound:.3g}" if self.bound else "")
+            )
+        return "\n  ".join(lines)
+
+
+@dataclass
+class Tally:
+    graphs: int = 0
+    nodes: int = 0
+    executions: int = 0
+    # Graphs that the backend declined. They are not among `graphs`, and never count as passes.
+    unsupported: int = 0
+    elements: int = 0
+    # Of those elements, the ones that no bound could judge.
+    unjudged: int = 0
+    # How often each of these was reached: an op with its dtype, storage and packing; a shader; a
+    # prepack method; a way of resizing.
+    coverage: Counter[str] = field(default_factory=Counter)
+
+    def __iadd__(self, other: "Tally") -> Self:
+        for name in (x.name for x in fields(self) if x.name != "coverage"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.coverage.update(other.coverage)
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        return vars(self) | {"coverage": dict(sorted(self.coverage.items()))}
+
+
+@dataclass
+class Verdict:
+    tally: Tally = field(default_factory=Tally)
+    finding: Finding | None = None
+    # Why the backend declined.
+    unsupported: str = ""
+    # With a finding: how the tensors seen up to it were stored.
+    placements: Mapping[str, Placement] = field(default_factory=dict)

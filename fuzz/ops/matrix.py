@@ -1,0 +1,99 @@
+from collections.abc import Callable
+
+import numpy as np
+
+from texeltwin.fuzz.data import Random
+from texeltwin.fuzz.ops.normalization import add_batch_norm
+from texeltwin.fuzz.sketch import Sketch, Value, grows
+from texeltwin.reference.dtypes import FLOATS, Array, Shape
+from texeltwin.reference.ops.elementwise import ARITIES
+
+_ACTIVATIONS = (
+    "relu",
+    "clamp",
+    "clamp",
+    "leaky_relu",
+    "sigmoid",
+    "silu",
+    "hardswish",
+    "hardsigmoid",
+    "gelu",
+    "gelu_tanh",
+)
+
+
+def with_followers(sketch: Sketch, x: Value, normalizable: bool = False) -> Value:
+    """Add the nodes that backends like to fuse into a product. Gives the last of them."""
+
+    def follow(op: str, percent: float, add: Callable[[], Value]) -> Value:
+        if x.dtype not in FLOATS or not sketch.allows(op, 1) or not sketch.chance(percent):
+            return x
+        result = add()
+        if sketch.chance(85):  # Otherwise something may need the value between, and forbid fusing.
+            sketch.hidden.add(x.name)
+            sketch.placements.pop(result.name, None)
+            if place := sketch.placements.pop(x.name, None):
+                sketch.placements[result.name] = place
+        return result
+
+    def add_residual() -> Value:
+        same = [v for v in sketch.values[:-1] if v[1:] == x[1:] and v.name not in sketch.hidden]
+        other = (
+            sketch.pick(same)
+            if same
+            else sketch.source(sketch.broadcasting(x.dims), x.dtype, constant=20)
+        )
+        return sketch.node("add", *sketch.shuffled([x, other]))
+
+    x = follow("batch_norm", 30 * normalizable, lambda: add_batch_norm(sketch, x, constant=100))
+    x = follow("add", 25, add_residual)
+    op = sketch.pick(_ACTIVATIONS)
+    return follow(
+        op,
+        45,
+        lambda: sketch.node(op, x, *sorted(sketch.number(x.dtype) for _ in range(ARITIES[op] - 1))),
+    )
+
+
+@grows("matmul", weight=14)
+def matmul(sketch: Sketch, op: str, dtype: str) -> Value:
+    x = sketch.tensor(dtype, range(2, 6))
+    *batch, rows, depth = x.dims
+    columns = sketch.size(max(3000 * depth[0] // max(x.numel, 1), 2) if depth[0] < 40 else 24)
+    other_batch = (
+        sketch.broadcasting(batch)
+        if x.numel * columns[0] < 3000 * rows[0] and sketch.chance(60)
+        else []
+    )
+    if not batch and sketch.chance(10):
+        batch = other_batch = [sketch.size(3)]
+    other = sketch.shaped([*other_batch, depth, columns], dtype, constant=50)
+    bias = None
+    if sketch.chance(50):
+        bias = sketch.source(
+            sketch.broadcasting([*batch, rows, columns]) if sketch.chance(40) else [columns],
+            dtype,
+            constant=70,
+        )
+    alpha = sketch.pick((1, 1, 1, 1, 0.5, -2.0, 0.3)) if dtype in FLOATS else 1
+    return with_followers(sketch, sketch.tuned(op, x, other, bias, alpha=alpha))
+
+
+@grows("attention", weight=4)
+def attention(sketch: Sketch, op: str, dtype: str) -> Value:
+    q = sketch.tensor(dtype, range(2, 5), kind="signed")
+    *batch, queries, depth = q.dims
+    count = sketch.size(40 if q.numel < 200 else 9)
+    shared = sketch.broadcasting(batch)
+    k = sketch.shaped([*shared, count, depth], dtype, "signed")
+    v = sketch.source([*shared, count, sketch.size(17)], dtype)
+
+    def hiding(rng: Random, shape: Shape, _: int) -> Array:
+        return np.where(rng.random(shape) < 0.4, -np.inf, rng.integers(-2, 1, shape)).astype(dtype)
+
+    mask = None
+    if sketch.chance(50):
+        mask = sketch.source(
+            sketch.broadcasting([*batch, queries, count]), dtype, hiding, constant=30
+        )
+    return sketch.tuned(op, q, k, v, mask, scale=sketch.pick((1.0, 0.25, 0.35, 8.0)))

@@ -1,0 +1,115 @@
+"""What a campaign has found so far, gathered from its workers."""
+
+import hashlib
+import re
+import shlex
+import time
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from texeltwin.backends.registry import Target
+from texeltwin.formats.case import SUFFIX
+from texeltwin.fuzz.batches import Campaign, combinations
+from texeltwin.fuzz.findings import Finding, Tally
+from texeltwin.reference.files import write_atomically
+
+
+def replay_command(path: Path, target: Target) -> str:
+    words = ["texeltwin", "replay", str(path)]
+    for name, value in asdict(target).items():
+        if value != getattr(Target(), name):
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+    return shlex.join(words)
+
+
+@dataclass(frozen=True)
+class Saved:
+    finding: Finding
+    path: Path
+    size: tuple[int, ...]
+    intermittent: bool
+    # When its cause was first seen, in seconds into the campaign.
+    seconds: float
+
+
+class Results:
+    """Keeps the smallest case of each cause, on disk from the moment that it arrives."""
+
+    def __init__(self, campaign: Campaign, out: Path) -> None:
+        self.campaign, self.out = campaign, out
+        self.tally = Tally()
+        self.devices: list[str] = []
+        self.findings: dict[str, Saved] = {}
+        self.occurrences: Counter[str] = Counter()
+        self.interrupted = False
+        self._start = time.monotonic()
+        self._earlier = set(out.glob(f"*{SUFFIX}"))
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    def receive(self, message: dict[str, Any]) -> None:
+        if "tally" in message:
+            self.tally += Tally(**message["tally"])
+        elif "again" in message:
+            self.occurrences[message["again"]] += 1
+        elif "finding" in message:
+            self._save(
+                Finding(**message["finding"]),
+                message["case"],
+                tuple(message["size"]),
+                message["intermittent"],
+            )
+        elif message["device"] not in self.devices:
+            self.devices.append(message["device"])
+
+    def _save(
+        self, finding: Finding, data: bytes, size: tuple[int, ...], intermittent: bool
+    ) -> None:
+        known = self.findings.get(finding.cause)
+        if known and known.size < size:
+            return
+        # Named by its contents, so that it never replaces the case of another campaign.
+        words = re.findall(r"\w+", f"{finding.kind} {finding.op}")
+        path = self.out / f"{'-'.join(words)}-{hashlib.sha256(data).hexdigest()[:8]}{SUFFIX}"
+        write_atomically(path, data)
+        self.findings[finding.cause] = Saved(
+            finding, path, size, intermittent, known.seconds if known else self.seconds
+        )
+        if known and known.path != path and known.path not in self._earlier:
+            known.path.unlink(missing_ok=True)
+
+    def unreached(self) -> list[str]:
+        """The combinations of op, dtype, storage and packed dim that no result had."""
+        names = (" ".join(map(str, focus)) for focus in combinations(self.campaign.ops))
+        return [name for name in names if f"op {name}" not in self.tally.coverage]
+
+    def plain(self) -> dict[str, Any]:
+        findings = [
+            {
+                **asdict(saved.finding),
+                "cause": cause,
+                "occurrences": self.occurrences[cause],
+                "intermittent": saved.intermittent,
+                "nodes": saved.size[0],
+                "seconds": saved.seconds,
+                "case": str(saved.path),
+                "replay": replay_command(saved.path, self.campaign.target),
+            }
+            for cause, saved in self.findings.items()
+        ]
+        summary = {
+            "seed": self.campaign.seed,
+            "devices": self.devices,
+            "seconds": self.seconds,
+            "interrupted": self.interrupted,
+        }
+        return {
+            **summary,
+            "findings": findings,
+            **self.tally.plain(),
+            "unreached": self.unreached(),
+        }

@@ -1,0 +1,143 @@
+"""Hypothesis strategies for whole cases."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+import texeltwin.fuzz.ops  # noqa: F401  Fills the registry.
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.sketch import GROWERS, MAX_NODES, WEIGHTS, Sketch
+from texeltwin.reference.graph import Graph, Placement, State
+from texeltwin.reference.inputs import Input
+from texeltwin.reference.op import Meta
+from texeltwin.reference.ops import OPS
+from texeltwin.reference.protocol import Arguments, Options
+
+ALL_OPS = tuple(OPS)
+_MORE = st.integers(0, 6)
+# By scenario: each shrinks, grows or both, and some come back to shapes that they have seen.
+_SEQUENCES = ((1, 0), (0, 1), (1, 2), (2, 1), (0, 2, 0), (1, 0, 1), (1,), (2, 0), (0, 1, 2))
+
+
+class Focus(NamedTuple):
+    """A combination that a case's last op is to have, as far as its shape permits."""
+
+    op: str
+    dtype: str
+    storage: str
+    packed_dim: int
+
+
+@functools.cache
+def _weighted(ops: Sequence[str]) -> list[str]:
+    return [op for op in ops for _ in range(WEIGHTS[op])]
+
+
+@st.composite
+def _one_more_op(draw: st.DrawFn, sketch: Sketch, ops: Sequence[str]) -> bool:
+    """One span of draws, which Hypothesis can delete as a whole."""
+    if not draw(_MORE):
+        return False
+    op = sketch.pick(ops)
+    GROWERS[op](sketch, op, sketch.dtype(OPS[op].dtypes))
+    return True
+
+
+def _states(sketch: Sketch) -> list[State]:
+    """Turn some inputs into state, where a value of the same shape can follow them."""
+    states = []
+    for x in list(sketch.inputs) if sketch.chance(10) else []:
+        meta = sketch.metas[0][x.name]
+        same = [
+            v.name for v in sketch.values if all(metas[v.name] == meta for metas in sketch.metas)
+        ]
+        if isinstance(x, Input) and x.name in same and len(same) > 1 and sketch.chance(70):
+            filler, rng = sketch.fillers[x.name]
+            following = sketch.pick(
+                [name for name in reversed(same) if name not in sketch.hidden] or [x.name]
+            )
+            states.append(State(x.name, filler(rng, meta.shape, -1), following))
+            sketch.inputs.remove(x)
+    return states
+
+
+def _options(sketch: Sketch) -> Options:
+    """Whatever needs a new pipeline is rare, since one costs as much as ten cases."""
+    limits = {}
+    if sketch.chance(15):
+        limits["workgroups"] = sketch.integer(1, 3)
+    if sketch.chance(6):
+        limits |= {"image_2d": sketch.integer(1, 12), "image_3d": sketch.integer(1, 12)}
+    if sketch.chance(4):
+        limits["loop_iterations"] = sketch.pick((12000, 10500))
+    if sketch.chance(0.8):
+        limits |= {"storage_8bit": 0, "storage_16bit": 0}
+    tensors = [x for x in sketch.metas[0].values() if isinstance(x, Meta)]
+    if sketch.chance(0.3):
+        limits["buffer_bytes"] = max(
+            math.prod(x.shape) * (2 if x.dtype == "float16" else 4) for x in tensors
+        )
+    specialized: tuple[str, ...] = ()
+    if sketch.chance(1.2):
+        specialized = (sketch.pick([x.name for x in sketch.values]),)
+    return Options(limits=limits, variants=sketch.variants, specialized=specialized, poison=True)
+
+
+def _arguments(sketch: Sketch, scenario: int) -> Arguments:
+    arguments = []
+    for x in sketch.inputs:
+        known = sketch.metas[scenario][x.name]
+        if isinstance(x, Input):
+            filler, rng = sketch.fillers[x.name]
+            known = filler(rng, known.shape, scenario)
+        arguments.append(known)
+    return arguments
+
+
+def _finish(sketch: Sketch) -> Case:
+    used = {name for node in sketch.nodes for name in node.inputs if node.op in OPS}
+    outputs = [node.output for node in sketch.nodes if node.op in OPS and node.output not in used]
+    if sketch.chance(20):
+        outputs.append(sketch.pick([x.name for x in sketch.values if x.name not in sketch.hidden]))
+    states = _states(sketch)
+    graph = Graph(
+        tuple(sketch.inputs),
+        tuple(sketch.nodes),
+        tuple(outputs),
+        sketch.constants,
+        tuple(states),
+        sketch.placements,
+    )
+    options = _options(sketch)
+    sequence: Sequence[int | None] = (0,)
+    if any(metas != sketch.metas[0] for metas in sketch.metas):
+        sequence = sketch.pick(_SEQUENCES)
+    if states:
+        sequence = (*sequence, *sketch.pick(((0,), (None, 0))))
+    return Case(graph, options, tuple(x if x is None else _arguments(sketch, x) for x in sequence))
+
+
+def draw_case(
+    draw: Callable[..., int], ops: Sequence[str] = ALL_OPS, focus: Focus | None = None
+) -> Case:
+    sketch, weighted = Sketch(draw, frozenset(ops)), _weighted(tuple(ops))
+    more = _one_more_op(sketch, weighted)
+    # An op adds up to three nodes. The one that every case has comes last, so that it can meet
+    # whatever the others make.
+    while len(sketch.nodes) <= MAX_NODES - 6 and draw(more):
+        pass
+    op = focus.op if focus and sketch.chance(99) else sketch.pick(weighted)
+    dtype = focus.dtype if focus and op == focus.op else sketch.dtype(OPS[op].dtypes)
+    result = GROWERS[op](sketch, op, dtype)
+    if focus and op == focus.op:
+        sketch.placements[result.name] = Placement(focus.storage, focus.packed_dim)
+    return _finish(sketch)
+
+
+@st.composite
+def cases(draw: st.DrawFn, ops: Sequence[str] = ALL_OPS) -> Case:
+    """Valid graphs of 1 to 12 nodes of these ops, with layouts, data and a sequence of shapes."""
+    return draw_case(draw, ops)

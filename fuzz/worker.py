@@ -1,0 +1,128 @@
+"""Judges cases in a child process, so that a segfault or a hang is one more finding."""
+
+import faulthandler
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from texeltwin.backends.registry import Target, open_backend
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.findings import Finding, Tally, Verdict
+from texeltwin.fuzz.judge import judge
+from texeltwin.reference.errors import DeviceError, Error
+
+# For one case. With cold caches, compiling its pipelines takes a few seconds of this.
+TIMEOUT = 30.0
+_START_TIMEOUT = 120.0
+# Lavapipe's threads cost more than they give on small tensors, and so does its optimizer.
+_SMALL_TENSORS = {"LP_NUM_THREADS": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class Worker:
+    """The child lives for many cases. After a crash, a hang or a lost device, a new one starts."""
+
+    def __init__(self, target: Target, timeout: float = TIMEOUT) -> None:
+        self._target, self._timeout = target, timeout
+        self._process: subprocess.Popen[bytes] | None = None
+        self._nodes = 0
+        self.description: str = self._start()
+
+    def _start(self) -> Any:
+        ours, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the child.
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=_SMALL_TENSORS | dict(os.environ),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+            )
+        self._pipe = Connection(ours.detach())
+        self._pipe.send(self._target)
+        description = self._receive(_START_TIMEOUT)
+        if isinstance(description, Finding):
+            raise DeviceError(f"the backend {description.kind} as it opened: {description.message}")
+        return description
+
+    def _receive(self, timeout: float) -> Any:
+        """The child's answer, or a Finding that says how it died."""
+        assert self._process
+        try:
+            answer = self._pipe.recv() if self._pipe.poll(timeout) else None
+        except (EOFError, OSError):
+            code = self._process.wait()
+            self._log.seek(0)
+            said = self._log.read().decode(errors="replace").strip().splitlines()
+            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            answer = Finding("crashed", "\n  ".join([str(how), *said[-30:][:6]]))
+        if answer is None:
+            answer = Finding("hung", f"no answer within {timeout:g} s")
+        if isinstance(answer, Finding | Error):
+            self.kill()
+        if isinstance(answer, Error):
+            raise answer
+        return answer
+
+    def send(self, case: Case) -> None:
+        if self._process is None:
+            self._start()
+        self._nodes = len(case.graph.nodes)
+        try:
+            self._pipe.send(case)
+        except OSError:
+            return  # The child is dead, and `verdict` will say how.
+
+    def verdict(self) -> Verdict:
+        """That of the case last sent."""
+        answer = self._receive(self._timeout)
+        verdict = answer if isinstance(answer, Verdict) else Verdict(Tally(1, self._nodes), answer)
+        if verdict.finding and verdict.finding.kind == "device lost":
+            self.kill()
+        return verdict
+
+    def judge(self, case: Case) -> Verdict:
+        self.send(case)
+        return self.verdict()
+
+    def kill(self, grace: float = 0) -> None:
+        if process := self._process:
+            self._process = None
+            self._pipe.close()
+            try:
+                process.wait(grace)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+            self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # Left to finish, the child saves its pipeline cache.
+        self.kill(grace=0 if kind else 10)
+
+
+def _serve(pipe: Connection) -> None:
+    faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
+    try:
+        backend = open_backend(pipe.recv())
+        pipe.send(backend.description)
+        while True:
+            pipe.send(judge(pipe.recv(), backend))
+    except Error as error:
+        pipe.send(error)
+    except (EOFError, BrokenPipeError, ConnectionResetError):
+        return
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

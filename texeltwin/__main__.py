@@ -1,0 +1,3 @@
+from texeltwin.cli import main
+
+main()
