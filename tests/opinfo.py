@@ -24,7 +24,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import texeltwin as tt
 from texeltwin.backends.registry import Target, open_backend
-from texeltwin.backends.torch import TorchBackend
 from texeltwin.formats.torch_decompose import needs_functionalizing
 from texeltwin.formats.torch_fx import Converter
 from texeltwin.reference.dtypes import DTYPES, narrow
@@ -168,10 +167,6 @@ def _as_array(result):
     return (tensor.float() if wide else tensor).numpy(force=True)
 
 
-def backend(name):
-    return TorchBackend() if name == "torch" else open_backend(Target(name))
-
-
 def eager(case, widened=False):
     tensors = [x.double() if widened and x.is_floating_point() else x for x in case.tensors]
     results = list(map(_as_array, case(*tensors)))
@@ -195,7 +190,7 @@ def run(case, backends, exported=False):
     for name in backends:
         options = Options(specialized=None if exported else ())
         try:
-            with contextlib.closing(backend(name).compile(graph, options)) as program:
+            with contextlib.closing(open_backend(Target(name)).compile(graph, options)) as program:
                 found = problem(program.run(arrays), wanted, exact, bounds)
         except tt.Error as error:
             found = str(error)

@@ -71,10 +71,10 @@ REFUSALS = {
     "embedding_renorm": "training mode",
     "depend on data": "a shape depends on data",
     "depends on data": "a shape depends on data",
+    "specialized integer from data-dependent": "a shape depends on data",
     "repeat_interleave.self_Tensor": "a shape depends on data",
     "tensor_split.tensor_indices_or_sections": "a shape depends on data",
     "narrow.Tensor": "a shape depends on data",
-    "legit_functional.default: its dtype": "export and eager differ on the dtype of a result",
     "2 spatial dims": "three spatial dims",
     "_adaptive_avg_pool3d": "three spatial dims",
     "max_pool3d_with_indices": "three spatial dims",  # Older releases cannot decompose it.
