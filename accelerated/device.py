@@ -14,6 +14,7 @@ _FEATURES = {
     "8BitStorageFeatures": ("VK_KHR_8bit_storage", "storageBuffer8BitAccess"),
     "ShaderFloat16Int8Features": ("VK_KHR_shader_float16_int8", "shaderFloat16"),
     "VulkanMemoryModelFeatures": ("VK_KHR_vulkan_memory_model", "vulkanMemoryModel"),
+    "SubgroupSizeControlFeatures": ("VK_EXT_subgroup_size_control", "computeFullSubgroups"),
     "CooperativeMatrixFeaturesKHR": ("VK_KHR_cooperative_matrix", "cooperativeMatrix"),
 }
 _CORE_FEATURES = ("shaderInt64", "shaderStorageBufferArrayDynamicIndexing")
@@ -122,7 +123,8 @@ class Device:
         )
 
     def _cooperative_side(self) -> int:
-        if not self.features >= {"cooperativeMatrix", "vulkanMemoryModel", "shaderFloat16"}:
+        needs = {"cooperativeMatrix", "vulkanMemoryModel", "shaderFloat16", "computeFullSubgroups"}
+        if not self.features >= needs:
             return 0
         function = self.instance.function("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
         shapes = listed(function, "VkCooperativeMatrixPropertiesKHR", self.adapter.handle)

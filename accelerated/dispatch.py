@@ -71,10 +71,8 @@ class Access(NamedTuple):
 def lanes(x: Tensor, dim: int, *jumps: int) -> Access:
     """Access along `dim`, counted from the end. `jumps` are strides that the kernel adds itself."""
     rank = len(x.sizes)
-    if -dim > rank or x.sizes[dim] == 1:
-        step = 1  # Only the first lane exists.
-    else:
-        step = x.strides[dim]
+    # In a dim of size 1 only the first lane exists, so any step will do.
+    step = 1 if -dim > rank or x.sizes[dim] == 1 else x.strides[dim]
     if step != 1:
         return Access(x, step)
     stray = x.offset

@@ -164,7 +164,7 @@ def arrange(needs: Sequence[tuple[int, int]], lifetimes: Sequence[Lifetime] | No
 
 
 def _occupy(blocks: list[tuple[int, int]], start: int, end: int) -> None:
-    """Join a block to the one that it follows, so that a wide graph's lists stay short."""
+    """Join a block to the one that it follows, to keep a wide graph's lists short."""
     place = bisect.bisect(blocks, (start, end))
     if place and start - blocks[place - 1][1] < ALIGNMENT:
         blocks[place - 1] = (blocks[place - 1][0], end)
@@ -188,13 +188,13 @@ class Heap:
         self.nbytes = 0
         try:
             if resources:
-                self._fill(use, resources, (lifetimes and [lifetimes[x] for x in resources]) or None)
+                self._fill(use, resources, lifetimes)
         except BaseException:
             self.close()
             raise
 
     def _fill(
-        self, use: Use, resources: Sequence[Resource], lifetimes: list[Lifetime] | None
+        self, use: Use, resources: Sequence[Resource], lifetimes: Mapping[Resource, Lifetime] | None
     ) -> None:
         device, allowed, needs = self._device, -1, []
         # A buffer and an image that share a page of this size would alias.
@@ -207,7 +207,7 @@ class Heap:
             self._images.append(resource)
             needs.append((round_up(wanted.size, page), max(wanted.alignment, page)))
             allowed &= wanted.memoryTypeBits
-        offsets = arrange(needs, lifetimes)
+        offsets = arrange(needs, [lifetimes[x] for x in resources] if lifetimes else None)
         self.nbytes = max(offset + size for offset, (size, _) in zip(offsets, needs))
         mapped = self._allocate(use, allowed)
         key = number(self._memory)

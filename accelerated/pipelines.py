@@ -35,7 +35,7 @@ def _bindings(kernel: Kernel) -> list[tuple[int, int, int]]:
 
 
 class Pipeline:
-    """It lasts as long as something refers to it. `template` fills a set from packed descriptors."""
+    """It lasts while something refers to it. `template` fills a set from packed descriptors."""
 
     def __init__(self, device: Any, kernel: Kernel, spirv: bytes, driver_cache: Any) -> None:
         made: list[tuple[str, Any]] = []
@@ -69,6 +69,8 @@ class Pipeline:
         )
         entry = ffi.new("char[]", b"main")
         stage = new("PipelineShaderStageCreateInfo", stage=_COMPUTE, module=module, pName=entry)
+        if "COOPERATIVE" in dict(kernel.defines):
+            stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
         handle = ffi.new("VkPipeline*")
         result = lib.vkCreateComputePipelines(device, driver_cache, 1, info, NULL, handle)

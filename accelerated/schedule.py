@@ -12,7 +12,7 @@ from texeltwin.accelerated.fusion import chains
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.memory import ITEM_SIZES, Buffer, Use
 from texeltwin.accelerated.slots import Placed, Slots
-from texeltwin.accelerated.step import LOWERINGS, Step
+from texeltwin.accelerated.step import ANYWHERE, LOWERINGS, Step
 from texeltwin.accelerated.tensor import Tensor, channels_last
 from texeltwin.reference.dtypes import Array, Shape, dtype_of
 from texeltwin.reference.graph import Graph, Metas, Node, Placement
@@ -86,7 +86,7 @@ class Scheduler:
         self._values: dict[str, Tensor] = {}
         self._placed: dict[str, Placed] = {}
 
-    def placement(self, name: str, default: Placement = Placement()) -> Placement:
+    def placement(self, name: str, default: Placement = ANYWHERE) -> Placement:
         options, place = self.options, self.graph.placements.get(name, default)
         if options.storage is None and options.packed_dim is None:
             return place
@@ -96,7 +96,7 @@ class Scheduler:
     def failure_number(self, message: str) -> int:
         return self.failures.setdefault(message, len(self.failures) + 1)
 
-    def value(self, name: str, place: Placement = Placement()) -> Tensor:
+    def value(self, name: str, place: Placement = ANYWHERE) -> Tensor:
         if name in self._values:
             return self._values[name]
         place = self.placement(name, place)
@@ -111,7 +111,7 @@ class Scheduler:
         prepack: tuple[Shape, tuple[str, int], Callable[[Step, Tensor, Tensor], object]]
         | None = None,
     ) -> Tensor:
-        """An array on the device, uploaded once. `prepack` is its sizes, method and shader there."""
+        """An array on the device, uploaded once. `prepack` is its sizes, method and shader."""
         if key in self._constants:
             return self._constants[key]
         array = data()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.limits import Limits
@@ -133,13 +133,13 @@ class Slots:
             self.stale = True
         return buffer
 
-    def keep(self, resources: Iterable[object], step: int) -> None:
+    def keep(self, resources: Iterable[Any], step: int) -> None:
         """Note that these are in use at a step. Any that are not in shared memory are ignored."""
         for resource in resources:
-            if isinstance(resource, Buffer | Image) and (life := self._lifetimes.get(resource)):
-                if not life[0] <= step <= life[1]:
-                    self._lifetimes[resource] = (min(life[0], step), max(life[1], step))
-                    self.stale = True
+            life = self._lifetimes.get(resource)
+            if life and not life[0] <= step <= life[1]:
+                self._lifetimes[resource] = (min(life[0], step), max(life[1], step))
+                self.stale = True
 
     @property
     def shared(self) -> Iterable[Resource]:

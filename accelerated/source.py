@@ -9,6 +9,7 @@ import texeltwin.shaders
 from texeltwin.accelerated.dispatch import STORAGE_CODES, Choice
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.errors import Error, ShaderError
+from texeltwin.reference.layout import ceil_div
 
 BUILT_IN = Path(texeltwin.shaders.__file__).parent
 # Every kernel has these two bindings, and then its tensors'.
@@ -127,7 +128,8 @@ def _declare_params(kernel: Kernel, params: Mapping[str, Any]) -> Iterator[str]:
     total = sum(lengths.values())
     constants: Sequence[int | None] = kernel.constants or [None] * total
     yield '#line 1 "parameters"'
-    yield f"layout(binding = {PARAMS_BINDING}) uniform Params {{ ivec4 params[{-(-total // 4)}]; }};"
+    block = f"uniform Params {{ ivec4 params[{ceil_div(total, 4)}]; }}"
+    yield f"layout(binding = {PARAMS_BINDING}) {block};"
     start = 0
     for name, length in lengths.items():
         known = constants[start : start + length]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Lowering = Callable[..., Tensor]
 LOWERINGS: dict[str, Lowering] = {}
-ANY_BUFFER = Placement("buffer")
+ANYWHERE, ANY_BUFFER = Placement(), Placement("buffer")
 # A generic kernel keeps the loops over lanes that a specialized one unrolls.
 _GENERIC_LOOPS = 10
 
@@ -82,7 +82,7 @@ class Step:
         self._serial += 1
         return (self.site, self._serial)
 
-    def operand(self, i: int, node: Node | None = None, place: Placement = Placement()) -> Tensor:
+    def operand(self, i: int, node: Node | None = None, place: Placement = ANYWHERE) -> Tensor:
         """A tensor, a number or an absent operand. `place` is how to upload a constant."""
         node, metas = node or self.node, self.scheduler.metas
         operand = node.inputs[i]
@@ -129,7 +129,7 @@ class Step:
         *,
         loops: int = 0,
         failure: str = "",
-        **defines: int | str,
+        **defines: Any,
     ) -> None:
         """Run a shader that writes `y`.
 
@@ -176,7 +176,7 @@ class Step:
         apart: Sequence[int] = (),
         loops: int = 0,
         failure: str = "",
-        **defines: int | str,
+        **defines: Any,
     ) -> Tensor:
         """Run a shader built on each.glsl.
 
@@ -218,7 +218,7 @@ class Step:
         inputs: Mapping[str, Tensor],
         params: Mapping[str, Any] = {},
         failure: str = "",
-        **defines: int,
+        **defines: Any,
     ) -> Tensor:
         """`each`, for a shader that reads its broadcast inputs only at the index that it writes."""
         if (

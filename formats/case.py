@@ -93,7 +93,7 @@ def dumps(case: Case) -> bytes:
             "placements": {name: asdict(x) for name, x in graph.placements.items()},
             "options": asdict(case.options),
             "steps": [
-                step and [x if isinstance(x, int) else stored(x) for x in step]
+                None if step is None else [x if isinstance(x, int) else stored(x) for x in step]
                 for step in case.steps
             ],
         }

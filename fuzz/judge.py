@@ -206,10 +206,9 @@ class _Trial:
             own, head = seen, self.nodes[seen.covers[0]]
             self._check_guards(own, head.op)
             got = own.layout.unpack(own.memory)
+            where = f"{own.layout.storage} {own.layout.packed_dim}"
             for covered in map(self.nodes.__getitem__, own.covers):
-                self.tally.coverage[
-                    f"op {covered.op} {covered.working_dtype(metas)} {own.layout.storage} {own.layout.packed_dim}"
-                ] += 1
+                self.tally.coverage[f"op {covered.op} {covered.working_dtype(metas)} {where}"] += 1
             self._count(expected)
             if self.listener:
                 self.listener(node, own, got, expected)
@@ -234,11 +233,14 @@ class _Trial:
             )
         for name, got, want in zip(self.graph.outputs, outputs, expected):
             node = self.nodes.get(name)
-            blame = {"op": "output" if self.watched or not node else node.op, "value": name}
+            blame: dict[str, Any] = {
+                "op": "output" if self.watched or not node else node.op,
+                "value": name,
+            }
             if dtype_of(got) != metas[name].dtype:
                 raise _FoundError(
                     Finding("wrong shape", f"dtype {got.dtype}, not {metas[name].dtype}", **blame)
-                )  # type: ignore[arg-type]
+                )
             self._compare(got, want, message, blame.copy)
 
     def run(self, arguments: Arguments, metas: Metas) -> None:

@@ -100,7 +100,7 @@ WEIGHTS: dict[str, int] = {}
 
 
 def grows(*ops: str, weight: int = 1) -> Callable[[Grower], Grower]:
-    """`weight` is how often to draw each of these ops: more for those with more code behind them."""
+    """`weight` is how often to draw each of these ops: more where there is more code to test."""
 
     def register(grower: Grower) -> Grower:
         GROWERS.update(dict.fromkeys(ops, grower))

@@ -55,4 +55,8 @@ void finish(int group, int row, int column, vec4 sums) {
   y_store(y_address(index), count, epilogue(sums, index, count));
 }
 
+#ifdef COOPERATIVE
+#include "cooperative.glsl"
+#else
 #include "tiled.glsl"
+#endif

@@ -12,6 +12,12 @@
 #if HAS_8BIT_STORAGE
 #extension GL_EXT_shader_8bit_storage : require
 #endif
+#ifdef COOPERATIVE
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_KHR_shader_subgroup_basic : require
+#endif
 
 layout(local_size_x = WORKGROUP) in;
 

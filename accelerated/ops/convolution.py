@@ -58,7 +58,7 @@ class _Conv(NamedTuple):
         stride, padding, spacing = self.stride, self.padding, (1, 1)
         if self.transposed:
             padding = tuple(d * (k - 1) - p for d, k, p in zip(self.dilation, self.kernel, padding))
-            stride, spacing = spacing, stride  # type: ignore[assignment]
+            stride, spacing = spacing, stride
         pairs = {
             "stride": stride,
             "padding": padding,
@@ -120,7 +120,7 @@ def _untiled(
         "packed_outputs": conv.groups if conv.is_depthwise else conv.group_outputs,
         **after.params,
     }
-    inputs = {"x": x, "weight": weight, **after.tensors}
+    inputs: dict[str, Tensor | Access] = {"x": x, "weight": weight, **after.tensors}
     step.each(
         "conv", y, inputs, params, apart=range(-5, 0), loops=_untiled_loops(conv), NORMALIZES=1
     )

@@ -8,6 +8,7 @@ from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.ops import OPS
 
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
 _DIVISIONS = ("div_trunc", "floor_divide", "fmod", "remainder")
 # The ops of a group share one generic kernel for each dtype.
 _GROUPS = (
@@ -17,8 +18,7 @@ _GROUPS = (
     ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     ("sigmoid", "silu", "hardsigmoid", "hardswish", "gelu", "gelu_tanh"),
     ("isnan", "isinf"),
-    ("add", "sub", "mul", "div", "pow", "atan2", "minimum", "maximum", "leaky_relu")
-    + ("bitwise_and", "bitwise_or", "bitwise_xor"),
+    ("add", "sub", "mul", "div", "pow", "atan2", "minimum", "maximum", "leaky_relu", *_BITWISE),
     _DIVISIONS,
     ("eq", "ne", "lt", "le", "gt", "ge"),
     ("clamp",),

@@ -1,6 +1,6 @@
 import math
 
-from texeltwin.accelerated.dispatch import lanes, space
+from texeltwin.accelerated.dispatch import Access, lanes, space
 from texeltwin.accelerated.ops import epilogue
 from texeltwin.accelerated.ops.epilogue import Epilogue
 from texeltwin.accelerated.ops.normalization import softmax
@@ -15,7 +15,7 @@ from texeltwin.reference.op import broadcast
 def _untiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
     dim, depth = y.lane_dim, x.sizes[-1]
     x_jump, other_jump = x.strides[-1], other.strides[-2]
-    inputs = {
+    inputs: dict[str, Tensor | Access] = {
         "x": lanes(x.strided(y.sizes, (*x.strides[:-1], 0)), dim, x_jump),
         "other": lanes(
             other.strided(y.sizes, (*other.strides[:-2], 0, other.strides[-1])), dim, other_jump

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 from texeltwin.accelerated.dispatch import Choice, index, unit
 from texeltwin.accelerated.ops.rows import lane_dim, over_rows
@@ -37,10 +38,12 @@ def reduce(
     divisor: float = 1.0,
     centre: Tensor | None = None,
 ) -> Tensor:
-    """y has the rank of x. With a centre, "add" sums squared distances and "find" gives its place."""
+    """y has x's rank. Given a centre, "add" sums squared distances and "find" gives its place."""
     find, rank = op == "find", len(x.sizes)
     inputs = {"x": x, "centre": centre or Tensor.literal(None, x.dtype)}
-    params = {"axis": unit(dims[0] - rank)} if find else {"op": Choice(op, _COMBINERS)}
+    params: dict[str, Any] = (
+        {"axis": unit(dims[0] - rank)} if find else {"op": Choice(op, _COMBINERS)}
+    )
     length = math.prod(x.sizes[dim] for dim in dims)
     limit = step.choose((_CHUNK, _CHUNK, 8), lambda: _CHUNK)
     if length <= limit or rank == MAX_RANK or not y.numel:

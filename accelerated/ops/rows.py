@@ -47,7 +47,7 @@ def over_rows(
     passes: int,
     max_steps: int | None = None,
     dim: int | None = None,
-    **defines: int,
+    **defines: Any,
 ) -> Tensor:
     """Combine `inputs["x"]` along `dims`. All the tensors have one rank, and broadcast to x."""
     x = inputs["x"]

@@ -3,7 +3,6 @@ from typing import Any
 
 from texeltwin.fuzz.sketch import Sketch, Value, grows
 from texeltwin.reference.layout import MAX_RANK
-from texeltwin.reference.op import with_size
 from texeltwin.reference.ops.movement import sliced
 
 HAS_DIMS = range(1, MAX_RANK + 1)
@@ -66,11 +65,13 @@ def select(sketch: Sketch, op: str, dtype: str) -> Value:
 def expand(sketch: Sketch, op: str, dtype: str) -> Value:
     x = sketch.tensor(dtype, range(MAX_RANK))
     ones = [dim for dim, size in enumerate(x.dims) if set(size) == {1}]
-    size, shape = sketch.symbol(sketch.size(5)), (-1,) * x.rank
-    grown = (
-        with_size(shape, sketch.pick(ones), size) if ones and sketch.chance(80) else (size, *shape)
-    )  # type: ignore[arg-type]
-    return sketch.view(op, x, shape=grown)
+    size = sketch.symbol(sketch.size(5))
+    shape: list[Any] = [-1] * x.rank
+    if ones and sketch.chance(80):
+        shape[sketch.pick(ones)] = size
+    else:
+        shape.insert(0, size)
+    return sketch.view(op, x, shape=tuple(shape))
 
 
 def _window(sketch: Sketch, x: Value, symbolic: bool) -> dict[str, Any]:

@@ -33,7 +33,10 @@ _ALIASES = {
     **dict.fromkeys(("sdpa", "scaled_dot_product_attention"), "attention"),
     **dict.fromkeys(("hardtanh", "relu6"), "clamp"),
     **dict.fromkeys(("embedding", "index"), "index_select"),
-    "view": "reshape", "transpose": "permute", "pad": "constant_pad_nd", "to": "cast",
+    "view": "reshape",
+    "transpose": "permute",
+    "pad": "constant_pad_nd",
+    "to": "cast",
     "max_pool2d_with_indices": "max_pool2d_indices",
 }
 
@@ -95,17 +98,15 @@ def _print_summary(results: "Results") -> None:
         )
         print(f"  {replay_command(saved.path, results.campaign.target)}")
     tally, total = results.tally, len(combinations(results.campaign.ops))
-    print(
-        f"\n{tally.graphs} graphs, {tally.nodes} nodes and {tally.executions} runs in {results.seconds:.1f} s"
-        + f"; {tally.unsupported} more graphs were not supported" * bool(tally.unsupported)
-    )
-    print(
-        f"{tally.elements} elements compared, {tally.unjudged / max(tally.elements, 1):.2%} unjudged"
-    )
+    counts = f"{tally.graphs} graphs, {tally.nodes} nodes and {tally.executions} runs"
+    print(f"\n{counts} in {results.seconds:.1f} s")
+    if tally.unsupported:
+        print(f"{tally.unsupported} more graphs were not supported")
+    unjudged = tally.unjudged / max(tally.elements, 1)
+    print(f"{tally.elements} elements compared, {unjudged:.2%} unjudged")
     if any(name.startswith("shader") for name in tally.coverage):
-        print(
-            f"{total - len(results.unreached())} of {total} combinations of op, dtype, storage and packing reached"
-        )
+        reached = total - len(results.unreached())
+        print(f"{reached} of {total} combinations of op, dtype, storage and packing reached")
     print(f"{len(results.findings)} findings" + ", interrupted" * results.interrupted)
 
 
