@@ -65,18 +65,15 @@ class Sources:
             paths |= replacements
         self._texts = {name: x.read_text("utf-8-sig", "replace") for name, x in paths.items()}
 
-    def _expand(self, name: str, seen: set[str]) -> str:
-        """A file with its includes in place, each only once."""
-        if name in seen:
-            return ""
-        if name not in self._texts:
-            raise ShaderError(f"there is no shader file {name!r} to include")
-        seen.add(name)
+    def _expand(self, name: str, within: tuple[str, ...] = ()) -> str:
+        """A file with its includes in place."""
+        if name not in self._texts or name in within:
+            raise ShaderError(f"{within[-1]}: {name} does not exist, or includes itself")
         text = self._texts[name]
 
         def include(match: re.Match[str]) -> str:
             line = text.count("\n", 0, match.start()) + 2
-            return f'{self._expand(match[1], seen)}\n#line {line} "{name}"'
+            return f'{self._expand(match[1], (*within, name))}\n#line {line} "{name}"'
 
         return f'#line 1 "{name}"\n' + re.sub(r'(?m)^[ \t]*#include "(.+)".*', include, text)
 
@@ -90,20 +87,19 @@ class Sources:
             "STATUS_BINDING": STATUS_BINDING,
             "CAN_FAIL": int(kernel.can_fail),
         }
-        seen: set[str] = set()
         parts = [
             "#version 450\n#extension GL_GOOGLE_cpp_style_line_directive : require",
             *(f"#define {name} {value}" for name, value in macros.items()),
-            self._expand("prelude.glsl", seen),
+            self._expand("prelude.glsl"),
             *_declare_params(kernel, params),
-            self._expand("indexing.glsl", seen),
+            self._expand("indexing.glsl"),
         ]
         binding = STATUS_BINDING + 1
         for port in kernel.ports:
             parts += _declare_port(port, binding)
-            parts.append(re.sub(r"\bX_", f"{port.name}_", self._expand("tensor.glsl", set(seen))))
+            parts.append(re.sub(r"\bX_", f"{port.name}_", self._expand("tensor.glsl")))
             binding += len(port.storages)
-        return "\n".join([*parts, self._expand(f"{kernel.shader}.comp", seen)])
+        return "\n".join([*parts, self._expand(f"{kernel.shader}.comp")])
 
 
 def _shader_files(folder: Path) -> list[Path]:

@@ -4,7 +4,7 @@ A lowering turns one node into dispatches at the present shapes. It runs again f
 so there is no separate resize rule to go stale.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -63,7 +63,6 @@ class Step:
         self.workgroup = min(self.max_workgroup, 128)
         self.site = self.site or self.name
         self._variant = options.variants.get(self.nodes[0].output) if self.nodes else None
-        self._serial = 0
 
     @property
     def node(self) -> Node:
@@ -77,10 +76,6 @@ class Step:
     @property
     def max_loops(self) -> int:
         return self.limits.loop_iterations // (1 if self.specialized else _GENERIC_LOOPS) - 1000
-
-    def _key(self) -> Hashable:
-        self._serial += 1
-        return (self.site, self._serial)
 
     def operand(self, i: int, node: Node | None = None, place: Placement = ANYWHERE) -> Tensor:
         """A tensor, a number or an absent operand. `place` is how to upload a constant."""
@@ -107,14 +102,14 @@ class Step:
             (self.site, label, dtype, len(sizes)), Meta(sizes, dtype), place, order, self.time
         )[0]
 
-    def choose(self, options: Sequence[T], best: Callable[[], T]) -> T:
+    def choose(self, label: str, options: Sequence[T], best: Callable[[], T]) -> T:
         """One of several ways that are all right: the best at the bound, or the one under test."""
-        key = self._key()
+        key = (self.site, label, len(self.dispatches))
         if self._variant is not None:
             self._variant, digit = divmod(self._variant, len(options))
             return options[digit]
         known = self.scheduler.choices
-        if key not in known or known[key] not in options:
+        if key not in known:
             known[key] = best()
         choice: T = known[key]
         return choice

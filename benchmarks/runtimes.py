@@ -29,18 +29,22 @@ def ncnn(module, x, precision):
         setattr(options, f"use_fp16_{name}", precision == "fp16")
     device = ncnn.get_gpu_device(0)
     net.set_vulkan_device(0)
-    options.blob_vkallocator = options.workspace_vkallocator = device.acquire_blob_allocator()
-    options.staging_vkallocator = device.acquire_staging_allocator()
+    allocators = device.acquire_blob_allocator(), device.acquire_staging_allocator()
     with tempfile.TemporaryDirectory() as folder:
         torch.jit.trace(module, x[:1]).save(f"{folder}/net.pt")
         shape = f"inputshape={list(x[:1].shape)}".replace(" ", "")
-        subprocess.run([pnnx.EXEC_PATH, "net.pt", shape, "fp16=0"], cwd=folder, capture_output=True, check=True)
+        subprocess.run(
+            [pnnx.EXEC_PATH, "net.pt", shape, "fp16=0"], cwd=folder, capture_output=True, check=True
+        )
         if net.load_param(f"{folder}/net.ncnn.param") or net.load_model(f"{folder}/net.ncnn.bin"):
             raise RuntimeError("ncnn cannot load the converted model")
 
-    def one(sample):
+    options.blob_vkallocator = options.workspace_vkallocator = allocators[0]
+    options.staging_vkallocator = allocators[1]
+
+    def one(sample, allocators=allocators):  # The options do not keep them alive.
         with net.create_extractor() as extractor:
-            extractor.input("in0", ncnn.Mat(sample))
+            extractor.input("in0", ncnn.Mat(sample).clone())
             return np.array(extractor.extract("out0")[1])
 
     # It has no batches.

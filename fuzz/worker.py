@@ -19,7 +19,7 @@ from texeltwin.reference.errors import DeviceError, Error
 # For one case. With cold caches, compiling its pipelines takes a few seconds of this.
 TIMEOUT = 30.0
 _START_TIMEOUT = 120.0
-# Lavapipe's threads cost more than they give on small tensors, and so does its optimizer.
+# Lavapipe's threads cost more than they give on small tensors.
 _SMALL_TENSORS = {"LP_NUM_THREADS": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 

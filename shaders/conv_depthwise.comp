@@ -21,10 +21,9 @@ void main() {
   KERNEL_LOOP for (int row = 0; row < kernel.y; ++row) {
     KERNEL_LOOP for (int column = 0; column < kernel.x + (tile - 1) * stride.x; ++column) {
       ivec2 pixel;
-      vec4 values = vec4(0);
-      if (input_pixel(corner, ivec2(column, row), pixel)) {
-        values = x_read(Index(ivec4(pixel, index.low.zw), index.high), count);
-      }
+      bool inside = input_pixel(corner, ivec2(column, row), pixel);
+      vec4 values = x_read(Index(ivec4(inside ? pixel : ivec2(0), index.low.zw), index.high), count);
+      values = mix(vec4(0), values, bvec4(inside));
       UNROLL for (int i = 0; i < tile; ++i) {
         int tap = column - i * stride.x;
         if (tap >= 0 && tap < kernel.x) sums[i] += values * weights_at(tap, row, index.low.z);

@@ -35,10 +35,10 @@ Step step_at(int group, int number) {
 vec4 left(Row row, Step step) {
   ivec2 pixel;
   bool inside = input_pixel(row.corner, step.tap, pixel) || padded == 0;
-  ivec3 moves = ivec3(pixel, step.channel) * x_access.strides.low.xyz;
-  vec4 values = vec4(0);
-  if (inside) values = x_load(row.image_start + moves.x + moves.y + moves.z, lanes_within(group_inputs, step.channel));
-  return values;
+  // A branch here would keep the loads of a tile from being in flight together.
+  ivec3 moves = ivec3(inside ? pixel : ivec2(0), step.channel) * x_access.strides.low.xyz;
+  vec4 values = x_load(row.image_start + moves.x + moves.y + moves.z, lanes_within(group_inputs, step.channel));
+  return mix(vec4(0), values, bvec4(inside));
 }
 
 // Prepacking pads the channels with zeros, so whole texels need no mask.
@@ -55,8 +55,4 @@ void finish(int group, int row, int column, vec4 sums) {
   y_store(y_address(index), count, epilogue(sums, index, count));
 }
 
-#ifdef COOPERATIVE
-#include "cooperative.glsl"
-#else
-#include "tiled.glsl"
-#endif
+#include "product.glsl"

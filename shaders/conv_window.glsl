@@ -8,7 +8,7 @@ ivec2 window_corner(ivec2 output_pixel) { return output_pixel * stride - padding
 bool input_pixel(ivec2 corner, ivec2 tap, out ivec2 pixel) {
   ivec2 spaced = corner + tap * dilation;
   pixel = ivec2(uvec2(spaced) / uvec2(spacing));
-  return all(lessThan(uvec2(pixel), uvec2(size))) && pixel * spacing == spaced;
+  return all(bvec4(lessThan(uvec2(pixel), uvec2(size)), equal(pixel * spacing, spaced)));
 }
 
 // The prepacked weights of one tap and one input channel, for four output channels of a group.

@@ -174,10 +174,14 @@ float op_gelu_tanh(float x) {
   return x * op_sigmoid(1.59576912160573 * (near + 0.044715 * near * near * near));
 }
 
-// Exact, by long division of the significands. GLSL's mod loses all digits of a large quotient.
-float op_fmod(float a, float b) {
+// A power of two that keeps any remainder by b clear of the subnormals, which may be flushed.
+float lift(float b) { return abs(b) < 1e-18 ? 1152921504606846976.0 : 1.0; }
+
+// fmod(a, b) * lift(b), exactly: by long division of the significands. GLSL's mod loses all the
+// digits of a large quotient.
+float lifted_rest(float a, float b) {
   if (!is_finite(a) || is_nan(b) || abs(b) < SMALLEST_NORMAL) return NAN;
-  if (abs(a) < abs(b)) return a;
+  if (abs(a) < abs(b)) return a * lift(b);
   uvec2 bits = floatBitsToUint(abs(vec2(a, b)));
   uvec2 significands = (bits & 0x7fffffu) | 0x800000u;
   ivec2 exponents = ivec2(bits >> 23);
@@ -185,26 +189,28 @@ float op_fmod(float a, float b) {
   for (int left = exponents.x - exponents.y; left > 0; left -= 8) {
     rest = (rest << min(left, 8)) % significands.y;
   }
-  precise float fraction = float(rest) * (1.0 / 8388608.0);
-  precise float result = fraction * intBitsToFloat(exponents.y << 23);
-  return with_sign_of(a, result);
+  precise float unit = intBitsToFloat(exponents.y << 23) * lift(b) * (1.0 / 8388608.0);
+  return with_sign_of(a, float(rest) * unit);
 }
 bool rounds_down(float rest, float b) { return rest != 0.0 && has_sign_bit(rest) != has_sign_bit(b); }
+float unlifted(float x, float b) { return abs(b) < 1e-18 ? x * (1.0 / 1152921504606846976.0) : x; }
+
+float op_fmod(float a, float b) { return unlifted(lifted_rest(a, b), b); }
 float op_remainder(float a, float b) {
-  float rest = op_fmod(a, b);
-  return rounds_down(rest, b) ? rest + b : rest;
+  float rest = lifted_rest(a, b);
+  return unlifted(rounds_down(rest, b) ? rest + b * lift(b) : rest, b);
 }
 // From the exact remainder, so that an inexact division cannot cross a whole number.
-float whole_quotient(float a, float b, float rest) { return roundEven(op_div(a - rest, b)); }
+float whole_quotient(float a, float b, float rest) { return roundEven(op_div(a * lift(b) - rest, b * lift(b))); }
 float op_floor_divide(float a, float b) {
   if (abs(b) < SMALLEST_NORMAL) return a / b;
-  float rest = op_fmod(a, b);
+  float rest = lifted_rest(a, b);
   return whole_quotient(a, b, rest) - float(rounds_down(rest, b));
 }
 float op_div_trunc(float a, float b) {
-  float rest = op_fmod(a, b);
+  float rest = lifted_rest(a, b);
   if (is_nan(rest)) return op_div(a, b);
-  return trunc(whole_quotient(a, b, rest) + op_div(rest, b));
+  return trunc(whole_quotient(a, b, rest) + op_div(rest, b * lift(b)));
 }
 
 float op_pow(float a, float b) {

@@ -43,8 +43,4 @@ void finish(int batch, int row, int column, vec4 sums) {
   y_store(y_address(index), count, epilogue(sums, index, count));
 }
 
-#ifdef COOPERATIVE
-#include "cooperative.glsl"
-#else
-#include "tiled.glsl"
-#endif
+#include "product.glsl"

@@ -1,5 +1,6 @@
 // Pooling over width and height. Each ivec2 parameter holds the width's value, then the height's.
 // An axis with `adaptive` set divides its `size` among that many outputs, in place of a kernel.
+// A long window takes two passes, each with one axis `pooled`: the width, then the height.
 
 #include "each.glsl"
 #include "math.glsl"
@@ -25,11 +26,15 @@ ivec2 window(int axis, int place) {
 y_Texel compute(Index index, int count) {
   ivec2 columns = window(0, index.low.x), rows = window(1, index.low.y);
   ivec2 first = ivec2(columns.x, rows.x), end = ivec2(columns.y, rows.y);
+  ivec2 border = padding * count_include_pad;
+  ivec2 counted = min(end, size + border) - max(first, -border);
+  first = mix(index.low.xy, first, bvec2(pooled));
+  end = mix(index.low.xy + 1, end, bvec2(pooled));
   T4 result = T4(AVERAGE != 0 ? T(0) : LOWEST);
   ivec4 places = ivec4(-1);
   for (int row = first.y; row < end.y; row += dilation.y) {
     for (int column = first.x; column < end.x; column += dilation.x) {
-      if (column < 0 || column >= size.x || row < 0 || row >= size.y) continue;
+      if (column < 0 || (column >= size.x && pooled.x != 0) || row < 0 || row >= size.y) continue;
       T4 values = x_read(Index(ivec4(column, row, index.low.zw), index.high), count);
 #if AVERAGE
       result += values;
@@ -46,9 +51,7 @@ y_Texel compute(Index index, int count) {
     }
   }
 #if AVERAGE
-  ivec2 border = padding * count_include_pad;
-  ivec2 counted = min(end, size + border) - max(first, -border);
-  return result / float(divisor != 0 ? divisor : counted.x * counted.y);
+  return pooled.y == 0 ? result : result / float(divisor != 0 ? divisor : counted.x * counted.y);
 #elif INDICES
   return y_Texel(places);
 #else

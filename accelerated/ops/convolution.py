@@ -7,9 +7,10 @@ from texeltwin.accelerated.dispatch import Access, Choice, lanes, space
 from texeltwin.accelerated.ops import epilogue
 from texeltwin.accelerated.ops.epilogue import Epilogue
 from texeltwin.accelerated.ops.normalization import per_channel
-from texeltwin.accelerated.ops.tiles import Product, dispatch_tiled
+from texeltwin.accelerated.ops.product import dispatch_product
 from texeltwin.accelerated.step import Step, lowers
 from texeltwin.accelerated.tensor import Tensor, channels_last
+from texeltwin.accelerated.tiles import Product
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.graph import Placement
 from texeltwin.reference.layout import ceil_div, round_up
@@ -139,7 +140,7 @@ def _depthwise(
     # Tiles save loads, but a GPU first needs enough invocations.
     enough = 0 if step.scheduler.is_cpu else 512 * step.limits.cores
     tile = step.choose(
-        options, lambda: max(t for t in options if t == 1 or y.numel // (4 * t) >= enough)
+        "tile", options, lambda: max(t for t in options if t == 1 or y.numel // (4 * t) >= enough)
     )
     batch, channels, height, width = y.sizes
     items = space((batch, ceil_div(channels, 4), height, ceil_div(width, tile)), y.dim_order)
@@ -178,7 +179,7 @@ def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after:
         **after.params,
     }
     product = Product(conv.groups, batch * height * width, conv.group_outputs, steps)
-    dispatch_tiled(
+    dispatch_product(
         step,
         "conv_tiled",
         product,
@@ -208,7 +209,7 @@ def convolution(step: Step, **attrs: Any) -> Tensor:
     suits = not y.is_texture or (y.lane_dim == -3 and whole_texels)
     tuned = _depthwise if conv.is_depthwise else _tiled
     too_long = 4 * _untiled_loops(conv) > step.max_loops
-    if suits and (too_long or step.choose((True, True, True, False), lambda: True)):
+    if suits and (too_long or step.choose("tuned", (True, True, True, False), lambda: True)):
         tuned(step, conv, x, weight, y, after)
     elif too_long:
         detour = step.scratch("channels last", y.sizes, y.dtype, order=channels_last(4))

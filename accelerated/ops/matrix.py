@@ -4,9 +4,10 @@ from texeltwin.accelerated.dispatch import Access, lanes, space
 from texeltwin.accelerated.ops import epilogue
 from texeltwin.accelerated.ops.epilogue import Epilogue
 from texeltwin.accelerated.ops.normalization import softmax
-from texeltwin.accelerated.ops.tiles import Product, dispatch_tiled
+from texeltwin.accelerated.ops.product import dispatch_product
 from texeltwin.accelerated.step import Step, lowers
 from texeltwin.accelerated.tensor import Tensor
+from texeltwin.accelerated.tiles import Product
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.layout import ceil_div, round_up
 from texeltwin.reference.op import broadcast
@@ -38,7 +39,7 @@ def _tiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> 
     y, depth = tensors.pop("y"), x.sizes[-1]
     by_depth = other.strides[-2] == 1 and other.strides[-1] != 1
     batches = space((*y.sizes[:-2], 1, 1), range(len(y.sizes)))
-    dispatch_tiled(
+    dispatch_product(
         step,
         "matmul_tiled",
         Product(batches[-1], y.sizes[-2], y.sizes[-1], ceil_div(depth, 4)),
@@ -59,7 +60,7 @@ def multiply(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -
     x, other = x.expand(batch + x.sizes[-2:]), other.expand(batch + other.sizes[-2:])
     too_long = x.sizes[-1] > step.max_loops
     if x.dtype not in FLOATS or not (
-        too_long or step.choose((True, True, True, False), lambda: True)
+        too_long or step.choose("tuned", (True, True, True, False), lambda: True)
     ):
         _untiled(step, x, other, y, after)
     elif y.lane_dim == -2:

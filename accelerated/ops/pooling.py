@@ -1,4 +1,4 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from texeltwin.accelerated.ops.reduction import reduce
 from texeltwin.accelerated.step import Step, lowers
@@ -11,47 +11,44 @@ _LONG_WINDOW = 256
 
 
 class _Axis(NamedTuple):
-    """The defaults leave an axis as it is."""
-
-    kernel: int = 1
+    kernel: int
     stride: int = 1
     padding: int = 0
     dilation: int = 1
     adaptive: int = 0
 
 
-def _pass(
-    step: Step, x: Tensor, y: Tensor, height: _Axis, width: _Axis, include_pad: bool, divisor: int
-) -> Tensor:
-    params = dict(zip(_Axis._fields, zip(width, height)))
-    op = step.node.op
-    return step.each(
-        "pool",
-        y,
-        {"x": x},
-        {
-            **params,
-            "size": (x.sizes[-1], x.sizes[-2]),
-            "count_include_pad": include_pad,
-            "divisor": divisor,
-        },
-        apart=(-1, -2),
-        loops=height.kernel * (width.kernel + 1),
-        AVERAGE=int("avg" in op),
-        INDICES=int("indices" in op),
-    )
-
-
 def _pool(
     step: Step, x: Tensor, height: _Axis, width: _Axis, include_pad: bool = False, divisor: int = 0
 ) -> Tensor:
-    y = step.result(x.dim_order)
+    op, y = step.node.op, step.result(x.dim_order)
+    params = dict(zip(_Axis._fields, zip(width, height)))
+    shared = {
+        **params,
+        "size": (x.sizes[-1], x.sizes[-2]),
+        "count_include_pad": include_pad,
+        "divisor": divisor,
+    }
+
+    def run(source: Tensor, target: Tensor, pooled: tuple[int, int]) -> Tensor:
+        loops = height.kernel ** pooled[1] * (width.kernel ** pooled[0] + 1)
+        kind: dict[str, Any] = {"AVERAGE": int("avg" in op), "INDICES": int("indices" in op)}
+        return step.each(
+            "pool",
+            target,
+            {"x": source},
+            {**shared, "pooled": pooled},
+            apart=(-1, -2),
+            loops=loops,
+            **kind,
+        )
+
     long = height.kernel * width.kernel > _LONG_WINDOW
-    if "indices" not in step.node.op and step.choose((False, False, True), lambda: long):
-        dtype = "float32" if x.dtype in FLOATS else x.dtype
-        rows = step.scratch("rows", (*x.sizes[:-1], y.sizes[-1]), dtype, order=x.dim_order)
-        x, width = _pass(step, x, rows, _Axis(), width, include_pad, int(divisor != 0)), _Axis()
-    return _pass(step, x, y, height, width, include_pad, divisor)
+    if "indices" in op or not step.choose("passes", (False, False, True), lambda: long):
+        return run(x, y, (1, 1))
+    dtype = "float32" if x.dtype in FLOATS else x.dtype
+    rows = step.scratch("rows", (*x.sizes[:-1], y.sizes[-1]), dtype, order=x.dim_order)
+    return run(run(x, rows, (1, 0)), y, (0, 1))
 
 
 @lowers("max_pool2d", "max_pool2d_indices", "avg_pool2d")

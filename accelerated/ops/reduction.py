@@ -45,7 +45,7 @@ def reduce(
         {"axis": unit(dims[0] - rank)} if find else {"op": Choice(op, _COMBINERS)}
     )
     length = math.prod(x.sizes[dim] for dim in dims)
-    limit = step.choose((_CHUNK, _CHUNK, 8), lambda: _CHUNK)
+    limit = step.choose("chunk", (_CHUNK, _CHUNK, 8), lambda: _CHUNK)
     if length <= limit or rank == MAX_RANK or not y.numel:
         params |= {"divisor": divisor, "chunk_axis": index(()), "chunk_steps": length}
         return over_rows(step, "reduce", y, inputs, dims, params, passes=1, FIND=int(find))

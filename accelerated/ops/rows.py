@@ -1,5 +1,6 @@
 """Dispatches of the kernels built on rows.glsl."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -60,9 +61,8 @@ def over_rows(
     workgroup = min(step.max_workgroup, 1024 if passes * steps > 256 * step.max_loops else 256)
     options = [1 << i for i in range(workgroup.bit_length())]
     most = workgroup if lanes_reduced or rows < 8 else workgroup // 8
-    sharers = step.choose(
-        options, lambda: _best_sharers(step, rows, steps, not lanes_reduced, most)
-    )
+    best = functools.partial(_best_sharers, step, rows, steps, not lanes_reduced, most)
+    sharers = min(step.choose("sharers", options, best), workgroup)
     while sharers < workgroup and passes * ceil_div(steps, sharers) > step.max_loops:
         sharers *= 2
     step.dispatch(
