@@ -1,4 +1,8 @@
-"""Eager PyTorch as a backend. It shares the shape rules with the reference, but no arithmetic."""
+"""Eager PyTorch as a backend. It shares the shape rules with the reference, but no arithmetic.
+
+Each node computes in float64 and is stored in its own dtype. PyTorch's narrower kernels miss the
+reference's bounds here and there, which would bury any real disagreement.
+"""
 
 import functools
 import math
@@ -9,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from texeltwin.reference.dtypes import Array, Shape
+from texeltwin.reference.dtypes import FLOATS, Array, Shape
 from texeltwin.reference.errors import DataError, UnsupportedError
 from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.interpreter import Values, walk
@@ -18,6 +22,8 @@ from texeltwin.reference.protocol import Arguments, Options
 aten = torch.ops.aten
 # Each takes a core op's operands by position and its attributes by name.
 KERNELS: dict[str, Callable[..., Any]] = {}
+# Their answers depend on how fp32 rounds a quotient or a step.
+_DEFINED_IN_FP32 = ("div_trunc", "upsample_bilinear2d")
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +44,6 @@ KERNELS |= {
 }
 KERNELS |= {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "div_trunc": functools.partial(torch.div, rounding_mode="trunc"),
     "leaky_relu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
     "full": lambda fill, shape, dtype: fill.expand(shape),
@@ -52,9 +57,6 @@ KERNELS |= {
     "gather": lambda x, index, dim: x.gather(dim, index.long()),
     "scatter": lambda x, index, source, dim: x.scatter(dim, index.long(), source),
     "scatter_add": lambda x, index, source, dim: x.scatter_add(dim, index.long(), source),
-    "layer_norm": lambda x, weight, bias, rank, eps: torch.layer_norm(
-        x, x.shape[-rank:], weight, bias, eps
-    ),
     "rms_norm": lambda x, weight, rank, eps: torch.rms_norm(x, x.shape[-rank:], weight, eps),
     "batch_norm": lambda x, weight, bias, mean, var, eps: torch.native_batch_norm(
         x, weight, bias, mean, var, False, 0.0, eps
@@ -82,6 +84,14 @@ for _name in ("sum", "mean", "var", "amax", "amin"):
 
 
 @kernel
+def _div_trunc(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_floating_point() or not a.is_signed():
+        return torch.div(a, b, rounding_mode="trunc")
+    # The lowest integer over -1 would kill the process.
+    return torch.where(b == -1, -a, torch.div(a, b.masked_fill(b == -1, 1), rounding_mode="trunc"))
+
+
+@kernel
 def _constant_pad_nd(x: Tensor, fill: Tensor, before: Shape, after: Shape) -> Tensor:
     amounts = [side for pair in zip(before[::-1], after[::-1]) for side in pair]
     return torch.constant_pad_nd(x, amounts, fill.to(x.dtype).item())
@@ -96,24 +106,26 @@ def _index_select(x: Tensor, index: Tensor, dim: int, wrap: bool) -> Tensor:
     return x.index_select(dim, flat).reshape(x.shape[:dim] + index.shape + x.shape[dim + 1 :])
 
 
-def _in_fp32(*operands: Tensor | None) -> list[Any]:
-    """For a core op that takes PyTorch several calls, so that fp16 is rounded only once."""
-    return [x.float() if x is not None and x.is_floating_point() else x for x in operands]
-
-
 @kernel
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float) -> Tensor:
-    if bias is None and alpha == 1:
-        return a @ b
-    a, b, bias = _in_fp32(a, b, bias)
     product = a @ b if alpha == 1 else alpha * (a @ b)
     return product if bias is None else torch.add(product, bias)
 
 
 @kernel
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Any:
-    # The fused kernel rounds its weights to fp16, and does not broadcast every batch dim.
-    return aten._scaled_dot_product_attention_math(*_in_fp32(q, k, v, mask), scale=scale)[0]
+    # The fused kernel does not broadcast every batch dim.
+    return aten._scaled_dot_product_attention_math(q, k, v, mask, scale=scale)[0]
+
+
+@kernel
+def _layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, rank: int, eps: float
+) -> Tensor:
+    # torch.layer_norm scales before it subtracts the mean, so an exact zero comes out as 1e-17.
+    centred = x - x.mean(tuple(range(-rank, 0)), keepdim=True)
+    result = torch.rms_norm(centred, x.shape[-rank:], weight, eps)
+    return result if bias is None else result + bias
 
 
 def _max_pool(x: Tensor, kernel: Shape, **window: Any) -> Any:
@@ -146,7 +158,6 @@ def _upsample_bilinear2d(
 
 @kernel
 def _grid_sampler_2d(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners: bool) -> Any:
-    x, grid = _in_fp32(x, grid)
     return functional.grid_sample(x, grid, mode, padding, align_corners)
 
 
@@ -155,25 +166,27 @@ def _dequantize(codes: Tensor, scales: Tensor, zeros: Tensor | None, encoding: s
     if encoding.endswith("4"):
         codes = codes.view(torch.int8) if encoding == "int4" else codes
         codes = torch.stack([(codes << 4) >> 4, codes >> 4], -1).flatten(1)
-    levels = codes.float().reshape(*scales.shape, codes.shape[1] // scales.shape[1])
+    levels = codes.double().reshape(*scales.shape, codes.shape[1] // scales.shape[1])
     return (levels if zeros is None else levels - zeros[..., None]) * scales[..., None]
 
 
 def _operand(x: Any, node: Node, metas: Metas, values: Values[Tensor]) -> Tensor | None:
-    if isinstance(x, str) and not isinstance(metas[x], int):
-        return values[x]
     if x is None:
         return None
-    dtype = getattr(torch, node.working_dtype(metas))
-    number = metas[x] if isinstance(x, str) else x
-    wide = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else torch.int64)
-    return wide.to(torch.float32 if dtype.is_floating_point else dtype)
+    if isinstance(x, str) and not isinstance(metas[x], int):
+        tensor = values[x]
+    else:
+        number, dtype = metas[x] if isinstance(x, str) else x, node.working_dtype(metas)
+        wide = torch.tensor(number, dtype=_widest(type(number).__name__))
+        # A graph's numbers keep fp32 precision beside fp16.
+        tensor = wide.to(torch.float32 if dtype in FLOATS else getattr(torch, dtype))
+    if not tensor.is_floating_point():
+        return tensor
+    return tensor.float() if node.op in _DEFINED_IN_FP32 else tensor.double()
 
 
 def _evaluate(node: Node, metas: Metas, values: Values[Tensor]) -> Tensor:
     operands = [_operand(x, node, metas, values) for x in node.inputs]
-    if len({x.dtype for x in operands if x is not None} & {torch.float16, torch.float32}) > 1:
-        operands = _in_fp32(*operands)  # A graph's numbers keep fp32 precision beside fp16.
     shape, dtype = metas[node.output]
     try:
         result: Tensor = KERNELS[node.op](*operands, **node.attrs_in(metas))

@@ -135,7 +135,7 @@ def by_slice(cache, x, position):
     return cache[: start + x.shape[0]]
 
 
-@pytest.mark.parametrize("backend", ["reference", "vulkan"])
+@pytest.mark.parametrize("backend", ["reference", "vulkan", "torch"])
 @pytest.mark.parametrize("write", [by_index, by_slice])
 def test_a_mutated_buffer_becomes_state(write, backend):
     shapes = [{0: Dim("n", min=1, max=4)}, None]
@@ -377,3 +377,13 @@ def test_no_dynamic_size_is_baked_in(name):
     shapes = [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
     runs = [(torch.randn(shape),) for shape in ((2, 4, 6, 9), (1, 4, 9, 6))]
     imported(RESIZED[name], torch.randn(3, 4, 10, 11), dynamic_shapes=shapes, runs=runs)
+
+
+def test_the_torch_backend_rejects_bad_data_and_stays_usable():
+    x, good = torch.tensor([-(2**63), 7]), (torch.tensor([-1, 2]), torch.tensor([0, -1]))
+    graph = tt.from_torch(lambda x, by, at: x.div(by, rounding_mode="trunc")[at], (x, *good))
+    model = tt.compile(graph, "torch")
+    for bad in ((good[0] * 0, good[1]), (good[0], good[1] + 2)):
+        with pytest.raises(DataError):
+            model(x, *bad)
+    assert model(x, *good)[0].tolist() == [-(2**63), 3]
