@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from texeltwin.backends.model import Model as Model
     from texeltwin.backends.model import compile as compile  # noqa: A004
+    from texeltwin.formats.load import load as load
     from texeltwin.formats.torch_export import from_torch as from_torch
+    from texeltwin.fuzz.check import check as check
     from texeltwin.reference import Error as Error
     from texeltwin.reference import Graph as Graph
 
@@ -15,8 +17,10 @@ _HOMES = {
     "Error": "reference",
     "Graph": "reference",
     "Model": "backends.model",
+    "check": "fuzz.check",
     "compile": "backends.model",
     "from_torch": "formats.torch_export",
+    "load": "formats.load",
 }
 __all__ = list(_HOMES)
 

@@ -4,6 +4,7 @@ None of this imports PyTorch: `torch.export` and the ExecuTorch files feed the s
 """
 
 from texeltwin.formats.aten import (  # noqa: F401
+    composite,
     convolution,
     creation,
     elementwise,

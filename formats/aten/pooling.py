@@ -1,4 +1,4 @@
-"""Pooling. The 1-D forms reach these through PyTorch's decompositions."""
+"""Pooling in two dims."""
 
 import numpy as np
 

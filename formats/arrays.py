@@ -1,0 +1,134 @@
+"""A model's inputs, from the files that people save them in."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from texeltwin.reference.dtypes import FLOATS, Array, narrow
+from texeltwin.reference.errors import Error, require
+from texeltwin.reference.inputs import Input, IntInput, as_arguments, check_sizes
+from texeltwin.reference.protocol import Arguments
+
+Inputs = Sequence[Input | IntInput]
+# An array, with its key if the file gives it one.
+Entry = tuple[str | None, Any]
+
+
+def _numpy(path: Path) -> Any:
+    with path.open("rb") as file:
+        loaded = np.load(file, allow_pickle=False)
+        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+
+
+def _torch(path: Path) -> Any:
+    import pickle
+
+    import torch
+
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:  # PyTorch's own message advises loading it unsafely.
+        raise Error("it is damaged, or holds more than tensors and so could run code") from None
+
+
+def _safetensors(path: Path) -> Any:
+    from safetensors.torch import load_file  # NumPy has no bfloat16.
+
+    return load_file(path)
+
+
+_READERS = {
+    **dict.fromkeys((".npy", ".npz"), _numpy),
+    **dict.fromkeys((".pt", ".pth"), _torch),
+    ".safetensors": _safetensors,
+}
+
+
+def _entries(held: Any, key: str | None = None) -> list[Entry]:
+    if isinstance(held, Mapping):
+        return [entry for name, x in held.items() for entry in _entries(x, str(name))]
+    if isinstance(held, list | tuple):
+        return [entry for x in held for entry in _entries(x)]
+    return [] if held is None else [(key, held)]
+
+
+def _read(path: Path) -> list[Entry]:
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise Error(f"cannot read {path}: inputs must be in one of {', '.join(_READERS)}")
+    try:
+        return _entries(reader(path))
+    except Exception as error:  # Each library has its own errors for a damaged file.
+        raise Error(f"cannot read {path}: {error}") from None
+
+
+def _as_array(value: Any) -> Array:
+    if hasattr(value, "detach"):  # A PyTorch tensor, without importing PyTorch.
+        value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+    return np.asarray(value)
+
+
+def _converted(x: Input | IntInput, value: Any) -> Any:
+    if isinstance(x, IntInput):
+        return value
+    try:
+        array = _as_array(value)
+    except (TypeError, RuntimeError) as error:
+        raise Error(f"input {x.name!r} is not a plain tensor: {error}") from None
+    require(array.dtype.kind in "biuf", f"input {x.name!r} must be {x.dtype}, not {array.dtype}")
+    result = np.asarray(narrow(array, x.dtype), order="C")
+    rounds = x.dtype in FLOATS and array.dtype.kind == "f"
+    changed = np.isfinite(result) != np.isfinite(array) if rounds else result != array
+    if changed.any():
+        raise Error(f"input {x.name!r} must be {x.dtype}, which cannot hold {array[changed][0]}")
+    return result
+
+
+def converted(inputs: Inputs, given: Sequence[Any]) -> Arguments:
+    """In the inputs' dtypes. A float may round, but no other change of value is allowed."""
+    arguments = as_arguments(inputs, [*map(_converted, inputs, given), *given[len(inputs) :]])
+    check_sizes(inputs, [x if isinstance(x, int) else x.shape for x in arguments])
+    return arguments
+
+
+def _suits(x: Input | IntInput, value: Any) -> bool:
+    try:
+        converted([x], [value])
+    except Error:
+        return False
+    return isinstance(x, IntInput) or (x.dtype in FLOATS) == (_as_array(value).dtype.kind == "f")
+
+
+def _ordered(inputs: Inputs, entries: Sequence[Entry]) -> list[Any]:
+    """By name, by position, or by shape and dtype where only one order is possible."""
+    named, names = dict(entries), [x.name for x in inputs]
+    keys = [key for key, _ in entries]
+    if all(keys.count(name) == 1 for name in names):
+        return [named[name] for name in names]
+    if len(entries) == 1 == len(inputs) or not any(keys):
+        return [value for _, value in entries]
+    if len(entries) == len(inputs) == len(named):
+        numbered = [m for key in keys if (m := re.fullmatch(r"(\D*)(\d+)", key or ""))]
+        if len(numbered) == len(keys) and len({m[1] for m in numbered}) == 1:
+            return [named[m[0]] for m in sorted(numbered, key=lambda m: int(m[2]))]
+        suiting = [[key for key in keys if _suits(x, named[key])] for x in inputs]
+        if all(len(x) == 1 for x in suiting) and len({x[0] for x in suiting}) == len(inputs):
+            return [named[x[0]] for x in suiting]
+    raise Error(
+        f"cannot tell which of the keys {keys} are the inputs {names}: "
+        "use those names, or arr_0, arr_1 and so on"
+    )
+
+
+def load_inputs(paths: Sequence[Path], inputs: Inputs) -> list[Arguments]:
+    """The arguments of each run. Keys such as run0_in0 give several, and anything else one."""
+    entries = [entry for path in paths for entry in _read(path)]
+    runs: dict[int, list[Entry]] = {}
+    for key, value in entries:
+        if match := re.fullmatch(r"run(\d+)_(in\d+)", key or ""):
+            runs.setdefault(int(match[1]), []).append((match[2], value))
+    groups = [runs[number] for number in sorted(runs)] or [entries]
+    return [converted(inputs, _ordered(inputs, group)) for group in groups]

@@ -1,0 +1,142 @@
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from texeltwin.cli.common import (
+    BackendOption,
+    DeviceOption,
+    JsonOption,
+    ShadersOption,
+    Status,
+    ValidateOption,
+    write_json,
+)
+from texeltwin.cli.model import (
+    InputsOption,
+    MethodOption,
+    ModelArgument,
+    PackedOption,
+    PrecisionOption,
+    StorageOption,
+    WeightsOption,
+    layout_options,
+    open_model,
+    print_table,
+)
+
+if TYPE_CHECKING:
+    from texeltwin.fuzz.check_report import Report
+
+_PLAIN_LINE_SECONDS = 5
+# Rounding to fp16 once costs about 0.02%, so an error of this size has another cause.
+_NOTABLE_DRIFT = 0.01
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str, float], None]]:
+    """One live line on a terminal, and a plain line now and then in a log."""
+    from rich.console import Console
+
+    console, due = Console(stderr=True, highlight=False), time.monotonic() + _PLAIN_LINE_SECONDS
+
+    def show(activity: str, share: float) -> None:
+        nonlocal due
+        live.update(line := f"{activity}: {share:.0%}")
+        if not console.is_terminal and time.monotonic() >= due:
+            console.print(line)
+            due = time.monotonic() + _PLAIN_LINE_SECONDS
+
+    with console.status("opening the device") as live:
+        yield show
+
+
+def _print_nodes(report: "Report") -> None:
+    print_table(
+        ("", "node", "op", "result", "layout", "max error", "of bound"),
+        (
+            (
+                "ok" if row.ok else "WRONG",
+                row.origin or row.value,
+                "+".join(row.ops),
+                f"{row.dtype}{list(row.shape)}",
+                row.layout,
+                "" if row.error is None else f"{row.error:.2g}",
+                "" if row.share is None else f"{row.share:.3g}",
+            )
+            for row in report.rows.values()
+        ),
+    )
+
+
+def _print_drift(report: "Report") -> None:
+    rows = report.drift.values()
+    print("\nfp16 against fp32")
+    print_table(
+        ("", "node", "op", "largest", "rms error", "not finite"),
+        (
+            (
+                "OVERFLOW" if row.overflows else "LOSS" if row.error > _NOTABLE_DRIFT else "ok",
+                row.origin or row.value,
+                row.op,
+                f"{row.peak:.4g}",
+                f"{row.error:.3%}",
+                str(row.overflows or ""),
+            )
+            for row in rows
+        ),
+    )
+    if first := next((row for row in rows if row.error > _NOTABLE_DRIFT), None):
+        place = f"{first.op} {first.origin or first.value}"
+        print(f"The error first passes {_NOTABLE_DRIFT:.0%} at {place}")
+
+
+def check(
+    model: ModelArgument,
+    inputs: InputsOption = None,
+    precision: PrecisionOption = None,
+    method: MethodOption = None,
+    weights: WeightsOption = None,
+    storage: StorageOption = None,
+    packed: PackedOption = None,
+    backend: BackendOption = "vulkan",
+    device: DeviceOption = None,
+    shaders: ShadersOption = None,
+    validate: ValidateOption = False,
+    out: Annotated[
+        Path, typer.Option(file_okay=False, help="Where to save the failing case.")
+    ] = Path("findings"),
+    timeout: Annotated[
+        float, typer.Option(min=0.1, help="Seconds after which a node, or compiling, has hung.")
+    ] = 300,
+    json: JsonOption = None,
+) -> None:
+    """Find the first node of a model that goes wrong."""
+    from texeltwin.backends.registry import Target
+    from texeltwin.fuzz.check import check_runs
+    from texeltwin.fuzz.results import replay_command
+
+    started, target = time.monotonic(), Target(backend, device, shaders, validate)
+    options = layout_options(storage, packed)
+    graph, given = open_model(model, method, weights, inputs)
+    with _progress() as progress:
+        report = check_runs(graph, given, target, options, precision, out, timeout, progress)
+    seconds, tally = time.monotonic() - started, report.tally
+    write_json(json, {"model": str(model), "seconds": seconds, **report.plain()})
+    print(f"Checked {model} on {report.device}")
+    for step, shapes in enumerate(report.runs):
+        source = "given" if step < len(given) else "from the given data" if given else "generated"
+        print(f"step {step}: {' '.join(map(str, shapes))}, {source}")
+    print()
+    _print_nodes(report)
+    if report.drift:
+        _print_drift(report)
+    unjudged = tally.unjudged / max(tally.elements, 1)
+    print(f"\n{tally.elements} elements compared in {seconds:.1f} s, {unjudged:.2%} unjudged")
+    print(*report.notes, report, sep="\n")
+    if report.path:
+        print(f"  {replay_command(report.path, target)}")
+    raise typer.Exit(Status.CLEAN if report.ok else Status.FINDINGS)

@@ -1,0 +1,113 @@
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from texeltwin.cli.common import DeviceOption, JsonOption, ShadersOption, write_json
+from texeltwin.cli.model import (
+    InputsOption,
+    MethodOption,
+    ModelArgument,
+    PackedOption,
+    PrecisionOption,
+    StorageOption,
+    WeightsOption,
+    layout_options,
+    open_model,
+    print_table,
+)
+
+if TYPE_CHECKING:
+    from texeltwin.reference.protocol import Timing
+
+
+def _medians(runs: Sequence[Sequence["Timing"]]) -> list["Timing"]:
+    """Each dispatch at its median time, laid end to end."""
+    timings, start = [], 0.0
+    for samples in zip(*runs):
+        duration = statistics.median(x.duration for x in samples)
+        timings.append(samples[0]._replace(start=start, duration=duration))
+        start += duration
+    return timings
+
+
+def _by_shader(timings: Sequence["Timing"]) -> list[dict[str, Any]]:
+    times = defaultdict(list)
+    for timing in timings:
+        times[timing.shader].append(timing.duration)
+    slowest = sorted(times.items(), key=lambda item: -sum(item[1]))
+    return [{"shader": name, "dispatches": len(x), "seconds": sum(x)} for name, x in slowest]
+
+
+def _chrome_trace(
+    device: str, timings: Sequence["Timing"], origins: Mapping[str, str]
+) -> dict[str, Any]:
+    thread = {"pid": 0, "tid": 0}
+    events = [
+        {
+            "name": x.shader,
+            "ph": "X",
+            "ts": x.start * 1e6,
+            "dur": x.duration * 1e6,
+            "args": {"value": x.name, "origin": origins.get(x.name, "")},
+            **thread,
+        }
+        for x in timings
+    ]
+    title = {"name": "process_name", "ph": "M", "args": {"name": device}, **thread}
+    return {"traceEvents": [title, *events], "displayTimeUnit": "ms"}
+
+
+def profile(
+    model: ModelArgument,
+    inputs: InputsOption = None,
+    precision: PrecisionOption = None,
+    method: MethodOption = None,
+    weights: WeightsOption = None,
+    storage: StorageOption = None,
+    packed: PackedOption = None,
+    device: DeviceOption = None,
+    shaders: ShadersOption = None,
+    runs: Annotated[int, typer.Option(min=1, help="Each time is the median of this many.")] = 5,
+    trace: Annotated[
+        Path, typer.Option(dir_okay=False, help="Where to write the Chrome trace.")
+    ] = Path("trace.json"),
+    json: JsonOption = None,
+) -> None:
+    """Time each shader of a model on the device's own clock."""
+    from texeltwin.accelerated.backend import VulkanBackend
+    from texeltwin.fuzz.check_inputs import generated
+    from texeltwin.reference.rewrite import in_precision
+
+    options = layout_options(storage, packed)
+    graph, given = open_model(model, method, weights, inputs)
+    arguments = given[0] if given else generated(graph, tuple(graph.largest_sizes))
+    graph = in_precision(graph, precision)
+    with closing(VulkanBackend(device, shaders)) as backend:
+        program = backend.compile(graph, options)
+        timings = _medians([program.profile(arguments) for _ in range(runs)])
+    totals, total = _by_shader(timings), sum(x.duration for x in timings)
+    origins = {node.output: node.origin for node in graph.nodes}
+    write_json(trace, _chrome_trace(backend.description, timings, origins))
+    dispatches = [{**x._asdict(), "origin": origins.get(x.name, "")} for x in timings]
+    summary = {"model": str(model), "devices": [backend.description], "seconds": total}
+    write_json(json, {**summary, "shaders": totals, "dispatches": dispatches})
+    print(f"Profiled {model} on {backend.description}\n")
+    print_table(
+        ("ms", "share", "dispatches", "shader"),
+        (
+            (
+                f"{x['seconds'] * 1e3:.3f}",
+                f"{x['seconds'] / (total or 1):.1%}",
+                str(x["dispatches"]),
+                x["shader"],
+            )
+            for x in totals
+        ),
+    )
+    print(f"\n{total * 1e3:.3f} ms in {len(timings)} dispatches, with a barrier after each")
+    print(f"Open {trace} in chrome://tracing or Perfetto")
