@@ -92,9 +92,7 @@ def main():
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     ceiling = 2 * 2**29 / cuda_seconds(torch.clone, [torch.zeros(2**27)])[0]
     print(f"{torch.cuda.get_device_name()}: a copy moves {ceiling / 1e12:.2f} TB/s\n")
-    print(
-        "| Op | CUDA, us | Buffer, us | Texture, us | Buffer's share of copy bandwidth |\n|---|---|---|---|---|"
-    )
+    print("| Op | CUDA, us | Buffer, us | Texture, us | Bandwidth |\n|---|---|---|---|---|")
     for name, (function, *operands) in OPS.items():
         if name.split()[0].strip(",") not in only:
             continue

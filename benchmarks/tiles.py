@@ -2,7 +2,7 @@
 
     python -m benchmarks.tiles [--json FILE]
 
-This is the data that the cost model in accelerated/ops/product.py is fitted to. All the processes
+This is the data that the cost model in accelerated/tile_cost.py is fitted to. All the processes
 compile first and then take turns, since an idle or shared GPU gives times that are far off.
 """
 
@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from texeltwin.accelerated.ops.product import cycles, families
+from texeltwin.accelerated.ops.product import families
+from texeltwin.accelerated.tile_cost import nanoseconds
 from texeltwin.accelerated.tiles import Product
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.reference import Graph, Node, Options, Placement
@@ -64,9 +65,11 @@ def candidates(product, dtype, count):
     limits = device.limits
     kinds = families(limits, limits.invocations, device.subgroup_size, dtype == "float16")
     for number, family in enumerate(kinds):
-        ranked = sorted(range(len(family)), key=lambda i: cycles(family[i], product, limits.cores))
+        ranked = sorted(
+            range(len(family)), key=lambda i: nanoseconds(family[i], product, limits.cores)
+        )
         share = count // (1 if number == len(kinds) - 1 else 3 if dtype == "float32" else 10)
-        for i in ranked[: share // 2] + random.sample(ranked[share // 2 : 3 * share], share // 2):
+        for i in ranked[: share // 2] + random.sample(ranked[share // 2 : 6 * share], share // 2):
             # A variant's digits are the choices that a lowering makes: tuned or not comes first.
             yield 4 * (number + len(kinds) * i), family[i]
 

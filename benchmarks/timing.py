@@ -6,7 +6,7 @@ import time
 
 def median_seconds(call, calls=100, budget=2.0):
     """The median of warm calls. A slow call gets fewer, but never under five."""
-    warm = time.perf_counter() + 0.1
+    warm = time.perf_counter() + 0.3  # An idle GPU takes a while to raise its clocks.
     call()
     while time.perf_counter() < warm:
         call()

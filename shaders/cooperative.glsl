@@ -9,6 +9,7 @@
 #define PAD 2
 #include "staging.glsl"
 
+const int MATRICES = TILE_ROWS * TILE_COLUMNS;
 const int SIDE_QUADS = SIDE / 4, MATRIX_QUADS = SIDE * SIDE_QUADS;
 shared vec4 handed[SUBGROUPS * MATRIX_QUADS];
 
@@ -19,8 +20,8 @@ void main() {
   int subgroup = int(gl_SubgroupID);
   int own_quad = subgroup % across * TILE_COLUMNS * SIDE_QUADS;
   int own_row = subgroup % tiles / across * TILE_ROWS * SIDE;
-  Sums sums[TILE_ROWS * TILE_COLUMNS];
-  UNROLL for (int i = 0; i < TILE_ROWS * TILE_COLUMNS; ++i) sums[i] = Sums(0.0);
+  Sums sums[MATRICES];
+  UNROLL for (int i = 0; i < MATRICES; ++i) sums[i] = Sums(0.0);
 
   start_staging(block);
   for (int first_step = 0; first_step < steps; first_step += block_steps) {
@@ -43,9 +44,10 @@ void main() {
   }
 
   // How a matrix is spread over invocations is hidden, so each goes through shared memory.
-  UNROLL for (int i = 0; i < TILE_ROWS * TILE_COLUMNS; ++i) {
+  UNROLL for (int i = 0; i < MATRICES; ++i) {
     if (i > 0) barrier();
-    coopMatStore(sums[i], handed, subgroup * MATRIX_QUADS, SIDE_QUADS, BY_ROWS);
+#define HAND(n) if (n < MATRICES && i == n) coopMatStore(sums[n % MATRICES], handed, subgroup * MATRIX_QUADS, SIDE_QUADS, BY_ROWS);
+    EACH_OF_16(HAND)
     barrier();
     UNROLL for (int j = 0; j * WORKGROUP < tiles * MATRIX_QUADS; ++j) {
       int tile = item(j) / MATRIX_QUADS;

@@ -24,6 +24,10 @@ Block own_block() {
 int within_rows(int row) { return rows % block_rows == 0 ? row : min(row, rows - 1); }
 int within_columns(int column) { return columns % (4 * block_quads) == 0 ? column : min(column, (columns - 1) & ~3); }
 
+// NVIDIA's compiler stops unrolling when a shader has grown large, and one index that is not a
+// constant then moves all the sums from registers to memory, at a quarter of the speed.
+#define EACH_OF_16(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11) f(12) f(13) f(14) f(15)
+
 #ifdef COOPERATIVE
 #include "cooperative.glsl"
 #else

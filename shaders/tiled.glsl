@@ -13,6 +13,13 @@ shared vec4 staged[SHARED_VECTORS];
 vec4 sums[MAX_TILE_VECTORS];
 vec4 lefts[MAX_TILE_ROWS];
 
+vec4 sum_at(int number) {
+#define GIVE(i) if (i < MAX_TILE_VECTORS && number == i) sum = sums[i % MAX_TILE_VECTORS];
+  vec4 sum = vec4(0);
+  EACH_OF_16(GIVE)
+  return sum;
+}
+
 void accumulate(int quad, mat4 rights) {
   UNROLL for (int i = 0; i < tile_rows; ++i) {
     vec4 sum = sums[i * tile_quads + quad];
@@ -62,27 +69,23 @@ void main() {
   }
 #endif
 
-  // The slices share out the tile's vectors, `handful` at a time: this one totals every slices-th.
-  int owned = (vectors + slices - 1) / slices;
-  UNROLL for (int first = 0; first < (slices > 1 ? vectors : 0); first += handful) {
-    if (first > 0) barrier();
-    UNROLL for (int i = 0; i < handful; ++i) staged[i * WORKGROUP + local] = sums[first + i];
-    barrier();
-    UNROLL for (int i = 0; i < owned; ++i) {
-      int place = slice + i * slices - first;
-      if (place < 0 || place >= handful) continue;
-      vec4 total = vec4(0);
-      UNROLL for (int other = 0; other < slices; ++other) {
+  // The slices hand over `handful` vectors at a time, and each totals every slices-th of those.
+  UNROLL for (int first = 0; first < vectors; first += handful) {
+    if (slices > 1) {
+      if (first > 0) barrier();
+      UNROLL for (int i = 0; i < handful; ++i) staged[i * WORKGROUP + local] = sum_at(first + i);
+      barrier();
+    }
+    UNROLL for (int turn = 0; turn * slices < handful; ++turn) {
+      int place = turn * slices + slice, vector = first + place;
+      int row = block.row + own_row + vector / tile_quads * down;
+      int column = block.column + 4 * (own_quad + vector % tile_quads * across);
+      if (place >= handful || row >= rows || column >= columns) continue;
+      vec4 total = slices > 1 ? vec4(0) : sum_at(first + turn);
+      UNROLL for (int other = 0; other < (slices > 1 ? slices : 0); ++other) {
         total += staged[place * WORKGROUP + local + (other - slice) * slice_stride];
       }
-      sums[i] = total;
+      finish(block.batch, row, column, total);
     }
-  }
-
-  UNROLL for (int i = 0; i < owned; ++i) {
-    int vector = slice + i * slices;
-    int row = block.row + own_row + vector / tile_quads * down;
-    int column = block.column + 4 * (own_quad + vector % tile_quads * across);
-    if (vector < vectors && row < rows && column < columns) finish(block.batch, row, column, sums[i]);
   }
 }

@@ -7,26 +7,8 @@ from typing import Any
 from texeltwin.accelerated.dispatch import Access
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.step import Step
+from texeltwin.accelerated.tile_cost import nanoseconds
 from texeltwin.accelerated.tiles import Product, Tile, cooperative_tiles, plain_tiles, settings
-from texeltwin.reference.layout import ceil_div
-
-
-def cycles(tile: Tile, product: Product, cores: int) -> float:
-    """A model of a GPU's time, fitted to what `benchmarks/tiles.py` measures."""
-    groups = ceil_div(tile.workgroups(product), cores)
-    depth, rows, columns = 4 * tile.block_steps, tile.block_rows, 4 * tile.block_quads
-    units = tile.rows * tile.columns
-    if tile.side:
-        work = groups * depth * ((rows + columns) / 12 + rows * columns / 900)
-        return tile.passes(product) * max(600, work) + 500 * units
-    sums = (
-        groups * depth * rows * columns / 128 * (1 + (tile.rows + 4 * tile.columns) / (4 * units))
-    )
-    traffic = groups * depth * (rows + columns) / 6
-    return (
-        tile.passes(product) * max(600, sums * (1 if tile.turns else 1.5), traffic)
-        + groups * units * 50
-    )
 
 
 @functools.cache
@@ -48,8 +30,12 @@ def _best(
 ) -> Tile:
     if is_cpu:
         return Tile(8 if product.rows >= 8 else 1, 1, min(128, invocations) // 8, 8, 1)
-    tiles = (tile for family in families(limits, invocations, subgroup, halves) for tile in family)
-    return min(tiles, key=lambda tile: cycles(tile, product, limits.cores))
+    tiles = [tile for family in families(limits, invocations, subgroup, halves) for tile in family]
+    # Where it fills the device, this one was the fastest by a quarter, which the model misses.
+    largest = Tile(4, 4, 2, 2, 1, 2, limits.cooperative, subgroup)
+    if halves and largest in tiles and largest.workgroups(product) >= 4 * limits.cores:
+        return largest
+    return min(tiles, key=lambda tile: nanoseconds(tile, product, limits.cores))
 
 
 def dispatch_product(

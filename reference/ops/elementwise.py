@@ -253,7 +253,13 @@ def _power_ulps(a: Array, b: Array) -> Array:
 
 def _power_breaks(a: Estimate, b: Estimate) -> Array:
     whole_matters = (a.value < 0) & (b.error > 0)
-    return whole_matters | (a.may_be_zero() & ((b.value - b.error <= 0) | (b.error > 0)))
+    # 1 to any power is 1, which the ends of an interval around 1 do not show.
+    may_be_one: Array = (
+        (a.error > 0) & (np.abs(np.abs(a.value) - 1) <= a.error) & ~np.isfinite(b.value)
+    )
+    return (
+        whole_matters | may_be_one | (a.may_be_zero() & ((b.value - b.error <= 0) | (b.error > 0)))
+    )
 
 
 def _may_tie(a: Estimate, b: Estimate) -> Array:
