@@ -35,6 +35,8 @@ class Campaign:
     # For each finding. All shrinking ends this long after the campaign's own time does.
     shrink_seconds: float = 8
     timeout: float = TIMEOUT
+    # A worker stops once it has found this many causes.
+    max_findings: int | None = None
 
     @property
     def batches(self) -> int | None:
@@ -93,7 +95,7 @@ class Runner:
         )
         try:
             current = next(cases, None)
-            while current:
+            while current and len(self._causes) != self._campaign.max_findings:
                 recipe, case = current
                 self._worker.send(case)
                 current = next(cases, None)  # Drawn while the child works.

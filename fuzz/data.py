@@ -1,5 +1,6 @@
 """Tensor data, in kinds that each expose a different sort of fault."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -36,6 +37,14 @@ _FLOAT_KINDS: dict[str, Callable[[Random, int, int], Array]] = {
     "special": lambda rng, n, top: _special(rng, n, 0.8),
 }
 KINDS = tuple(_FLOAT_KINDS)
+# Each element of another kind, with some more that matter only to a function of one element.
+MIXTURE = "mixture"
+_INGREDIENTS = (
+    *_FLOAT_KINDS.values(),
+    lambda rng, n, top: _signs(rng, n) * (1 + _signs(rng, n) * np.exp2(rng.uniform(-24, 0, n))),
+    lambda rng, n, top: rng.uniform(-1.25 * top, 1.25 * top, n),
+    lambda rng, n, top: _signs(rng, n) * np.exp2(rng.uniform(0, 32, n)),
+)
 
 
 def _integers(kind: str, rng: Random, count: int, dtype: str) -> Array:
@@ -54,8 +63,14 @@ def _integers(kind: str, rng: Random, count: int, dtype: str) -> Array:
 
 
 def fill(kind: str, rng: Random, shape: Shape, dtype: str) -> Array:
-    count = int(np.prod(shape))
-    if dtype in FLOATS:
+    count = math.prod(shape)
+    if kind == MIXTURE and dtype != "bool":
+        if dtype in FLOATS:
+            parts = [make(rng, count, np.finfo(dtype).maxexp) for make in _INGREDIENTS]
+        else:
+            parts = [_integers(name, rng, count, dtype) for name in ("whole", "wide", "special")]
+        values = np.choose(rng.integers(len(parts), size=count), parts)
+    elif dtype in FLOATS:
         values = _FLOAT_KINDS[kind](rng, count, np.finfo(dtype).maxexp)
     elif dtype == "bool":
         values = rng.random(count) < {"positive": 0.97, "far below zero": 0.03}.get(kind, 0.5)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from hypothesis import strategies as st
 
-from texeltwin.fuzz.data import KINDS, Random, fill
+from texeltwin.fuzz.data import KINDS, MIXTURE, Random, fill
 from texeltwin.reference.dtypes import DTYPES, FLOATS, Array, Scalar, Shape
 from texeltwin.reference.graph import Metas, Node, Placement, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput
@@ -27,6 +27,8 @@ Size = tuple[int, ...]
 Filler = Callable[[Random, Shape, int], Array]
 
 MAX_NODES = 12
+# In place of a kind of data, for weights: two extreme factors mostly overflow, which tests nothing.
+MODERATE = "moderate"
 ANY_RANK = range(MAX_RANK + 1)
 # New tensors stay under the first, and only those under the second feed another op.
 _NEW_NUMEL, _REUSED_NUMEL = 1200, 3000
@@ -127,6 +129,8 @@ class Sketch:
         self.variants: dict[str, int] = {}
         # Names that no later op may pick, and that are not outputs.
         self.hidden: set[str] = set()
+        # Nothing reads the last op's result, so its data can be wild without spoiling other ops'.
+        self.is_last = False
 
     def integer(self, low: int, high: int) -> int:
         return low + self.draw(_integers(0, high - low)) if high > low else low
@@ -208,7 +212,11 @@ class Sketch:
         return value
 
     def _filler(self, kind: str | None, dtype: str) -> Filler:
-        chosen = self.pick(KINDS) if self.chance(30 if kind else 12) else kind or self.kind
+        if kind == MODERATE:
+            kind = self.kind if self.kind in ("whole", "unit", "ties", "wide") else "signed"
+            chosen = self.pick(KINDS) if self.chance(4) else kind
+        else:
+            chosen = self.pick(KINDS) if self.chance(15) else kind or self.kind
         return lambda rng, shape, _: fill(chosen, rng, shape, dtype)
 
     def tensor(
@@ -233,7 +241,7 @@ class Sketch:
             and all(len(set(x.dims[dim])) == 1 for dim in fixed)
             and x.name not in self.hidden
         ]
-        if suitable and self.chance(50 if kind else 85):
+        if suitable and self.chance(10 if kind == MIXTURE else 50 if kind else 85):
             return suitable[0] if not self.chance(30) else self.pick(suitable)
         rank = self.pick([rank for rank in _RANKS if rank in ranks])
         return self.source(
@@ -249,7 +257,7 @@ class Sketch:
             for x in self.values
             if x.dtype == dtype and x.dims == tuple(dims) and x.name not in self.hidden
         ]
-        if same and not kind and self.chance(45):
+        if same and kind in (None, MODERATE) and self.chance(45):
             return self.pick(same)
         if len(dims) > 1 and self.allows("permute", 3) and self.chance(10):
             order = self.shuffled(range(len(dims)))

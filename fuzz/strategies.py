@@ -129,6 +129,7 @@ def draw_case(
     # whatever the others make.
     while len(sketch.nodes) <= MAX_NODES - 6 and draw(more):
         pass
+    sketch.is_last = True
     op = focus.op if focus and sketch.chance(99) else sketch.pick(weighted)
     dtype = focus.dtype if focus and op == focus.op else sketch.dtype(OPS[op].dtypes)
     result = GROWERS[op](sketch, op, dtype)

@@ -1,7 +1,7 @@
 from typing import NamedTuple
 
 from texeltwin.fuzz.ops.matrix import with_followers
-from texeltwin.fuzz.sketch import Sketch, Value, grows
+from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
 from texeltwin.reference.ops.convolution import span
 
 _METHODS = (
@@ -64,7 +64,7 @@ def convolution(sketch: Sketch, op: str, dtype: str) -> Value:
     result = sketch.tuned(
         op,
         x,
-        sketch.shaped(sketch.fixed(*channel_dims, *kernel), dtype, constant=88),
+        sketch.shaped(sketch.fixed(*channel_dims, *kernel), dtype, MODERATE, constant=88),
         sketch.source(sketch.fixed(outputs * groups), dtype, constant=88)
         if sketch.chance(60)
         else None,

@@ -1,6 +1,6 @@
 from typing import Any
 
-from texeltwin.fuzz.data import Random, fill
+from texeltwin.fuzz.data import MIXTURE, Random, fill
 from texeltwin.fuzz.sketch import Sketch, Value, grows
 from texeltwin.reference.dtypes import DTYPES, FLOATS, Array, Shape
 from texeltwin.reference.graph import Sym
@@ -14,8 +14,9 @@ _DOMAINS = {
 _DIVISIONS = ("div_trunc", "floor_divide", "fmod", "remainder")
 
 
-def _operand(sketch: Sketch, x: Value, dtype: str) -> Any:
+def _operand(sketch: Sketch, x: Value, kind: str | None) -> Any:
     """A number, a symbolic integer, or a tensor that broadcasts with x."""
+    dtype = x.dtype
     if sketch.chance(22):
         number = sketch.symbol(sketch.size(9)) if dtype != "bool" and sketch.chance(15) else None
         return number.name if isinstance(number, Sym) else sketch.number(dtype)
@@ -25,7 +26,7 @@ def _operand(sketch: Sketch, x: Value, dtype: str) -> Any:
             sketch.size(5) if set(size) == {1} and set(own) == {1} else size
             for size, own in zip(dims[::-1], x.dims[::-1])
         ][::-1]
-    return sketch.shaped(dims, dtype)
+    return sketch.shaped(dims, dtype, kind)
 
 
 def _divisor(sketch: Sketch, x: Value) -> Value | int:
@@ -43,7 +44,8 @@ def _divisor(sketch: Sketch, x: Value) -> Value | int:
 
 @grows(*ARITIES)
 def elementwise(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, kind=_DOMAINS.get(op))
+    kind = MIXTURE if sketch.chance(70 if sketch.is_last else 10) else None
+    x = sketch.tensor(dtype, kind=kind or _DOMAINS.get(op))
     if op in _DIVISIONS and dtype not in FLOATS:
         return sketch.node(op, x, _divisor(sketch, x))
     if ARITIES[op] == 3:
@@ -54,7 +56,7 @@ def elementwise(sketch: Sketch, op: str, dtype: str) -> Value:
             for _ in range(2)
         ]
         return sketch.node(op, x, *bounds)
-    operands = [x, *(_operand(sketch, x, dtype) for _ in range(ARITIES[op] - 1))]
+    operands = [x, *(_operand(sketch, x, kind) for _ in range(ARITIES[op] - 1))]
     return sketch.node(op, *sketch.shuffled(operands))
 
 
@@ -73,4 +75,5 @@ def where(sketch: Sketch, op: str, dtype: str) -> Value:
 
 @grows("cast", weight=3)
 def cast(sketch: Sketch, op: str, dtype: str) -> Value:
-    return sketch.node(op, sketch.tensor(dtype), dtype=sketch.pick(FLOATS * 2 + DTYPES))
+    x = sketch.tensor(dtype, kind=MIXTURE if sketch.chance(40) else None)
+    return sketch.node(op, x, dtype=sketch.pick(FLOATS * 2 + DTYPES))

@@ -4,7 +4,7 @@ import numpy as np
 
 from texeltwin.fuzz.data import Random
 from texeltwin.fuzz.ops.normalization import add_batch_norm
-from texeltwin.fuzz.sketch import Sketch, Value, grows
+from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
 from texeltwin.reference.dtypes import FLOATS, Array, Shape
 from texeltwin.reference.ops.elementwise import ARITIES
 
@@ -67,7 +67,7 @@ def matmul(sketch: Sketch, op: str, dtype: str) -> Value:
     )
     if not batch and sketch.chance(10):
         batch = other_batch = [sketch.size(3)]
-    other = sketch.shaped([*other_batch, depth, columns], dtype, constant=50)
+    other = sketch.shaped([*other_batch, depth, columns], dtype, MODERATE, constant=50)
     bias = None
     if sketch.chance(50):
         bias = sketch.source(
@@ -85,7 +85,7 @@ def attention(sketch: Sketch, op: str, dtype: str) -> Value:
     *batch, queries, depth = q.dims
     count = sketch.size(40 if q.numel < 200 else 9)
     shared = sketch.broadcasting(batch)
-    k = sketch.shaped([*shared, count, depth], dtype, "signed")
+    k = sketch.shaped([*shared, count, depth], dtype, MODERATE)
     v = sketch.source([*shared, count, sketch.size(17)], dtype)
 
     def hiding(rng: Random, shape: Shape, _: int) -> Array:

@@ -1,6 +1,6 @@
 from texeltwin.fuzz.ops.movement import HAS_DIMS
 from texeltwin.fuzz.ops.reduction import along_one_dim
-from texeltwin.fuzz.sketch import Sketch, Value, grows
+from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
 
 _EPSILONS = (1e-5, 1e-3, 0.5, 1e-12)
 
@@ -20,7 +20,7 @@ def norm(sketch: Sketch, op: str, dtype: str) -> Value:
 
 
 def add_batch_norm(sketch: Sketch, x: Value, constant: float) -> Value:
-    kinds = ("signed", None, None, "positive")
+    kinds = (MODERATE, MODERATE, MODERATE, "positive")
     vectors = [sketch.source(x.dims[1:2], x.dtype, kind, constant) for kind in kinds]
     return sketch.node("batch_norm", x, *vectors, eps=sketch.pick(_EPSILONS))
 

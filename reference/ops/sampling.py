@@ -67,7 +67,10 @@ def _bilinear_bound(
     rows, columns = map(_sources, plane, size, scales, [align_corners] * 2)
     slack = 8 * ULP * (rows[:, None] + columns + 2)
     nearest = np.rint(rows).astype(int)[:, None], np.rint(columns).astype(int)
-    return _blend_error(x, 1, slack, lambda a: a[..., nearest[0], nearest[1]])
+    error = _blend_error(x, 1, slack, lambda a: a[..., nearest[0], nearest[1]])
+    # The nearest pixel always has weight, so a NaN there is certain.
+    certain = np.isnan(x.value) & (x.error == 0)
+    return np.where(certain[..., nearest[0], nearest[1]], 0.0, error)
 
 
 declare("upsample_bilinear2d", FLOATS, resized_shape, upsample_bilinear2d, _bilinear_bound)

@@ -132,6 +132,9 @@ def fuzz(
     shrink_seconds: Annotated[
         float, typer.Option(min=0, help="The most to spend on shrinking each finding.")
     ] = 8,
+    max_findings: Annotated[
+        int | None, typer.Option(min=1, help="Stop a worker after this many findings.")
+    ] = None,
     timeout: TimeoutOption = 30,
     json: JsonOption = None,
 ) -> None:
@@ -156,6 +159,7 @@ def fuzz(
         target=Target(backend, device, shaders, validate),
         shrink_seconds=shrink_seconds,
         timeout=timeout,
+        max_findings=max_findings,
     )
     results, progress = Results(settings, out), _Progress()
     with progress.live:
