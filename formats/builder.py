@@ -194,9 +194,9 @@ class Builder:
             if not OPS[node.op].moves:
                 return None
             steps.append(node)
-        if all(name != given.name for given in self._inputs):
-            return None
         source = self._tensor(name)
+        if all(name != x.name for x in self._inputs) or math.prod(source.shape) > FOLD_LIMIT:
+            return None
         places = np.arange(math.prod(source.shape)).reshape(source.shape)
         for node in reversed(steps):
             places = OPS[node.op].value(np.asarray(places), **node.attrs)

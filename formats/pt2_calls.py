@@ -35,9 +35,10 @@ _VIEWS = {
     *("split", "split_with_sizes", "squeeze", "t", "to", "transpose", "type_as", "unbind"),
     *("unflatten", "unfold", "unsqueeze", "view", "view_as", "_unsafe_view"),
 }
-# The views that a write can be carried back through.
+# The views that a write can be carried back through, and the op that does so.
 _SCATTERS = {
     "aten.slice.Tensor": "aten.slice_scatter.default",
+    "aten.narrow.default": "aten.slice_scatter.default",
     "aten.select.int": "aten.select_scatter.default",
 }
 # By name, how many settings come before the graph that it runs as it is.
@@ -184,6 +185,8 @@ class Calls:
             held = value, self.values[base]
             if view.op in _SCATTERS and all(isinstance(x, Tensor) for x in held):
                 old, *window = self._arguments(view.op, view)
+                if view.stem == "narrow":  # From a start and a length. An end of 0 is the last.
+                    window[2] = window[1] + window[2] or None
                 whole = self._importer.call(_SCATTERS[view.op], [old, value, *window])
             self._write(base, whole, op)
             self._views[base].append(name)

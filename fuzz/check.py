@@ -115,8 +115,10 @@ class _Check:
             shape, dtype = moment.metas[node.output]
             self._add(Row(node.output, (node.op,), node.origin, shape, dtype, not verdict.finding))
             if verdict.finding:
-                found = replace(verdict.finding, op=node.op, origin=node.origin)
-                verdict.finding = replace(found, value=node.output, step=moment.step)
+                found = replace(verdict.finding, origin=node.origin, step=moment.step)
+                verdict.finding = replace(
+                    found, op=found.op or node.op, value=found.value or node.output
+                )
                 return case, verdict
         return None
 

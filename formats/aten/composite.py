@@ -2,13 +2,14 @@
 
 import functools
 
-from texeltwin.formats.aten.elementwise import where
+from texeltwin.formats.aten.elementwise import power_by_number, where
 from texeltwin.formats.aten.movement import (
     cat,
     chunk,
     constant_pad_nd,
     expand,
     flip,
+    repeats,
     reshape,
     select,
     sliced,
@@ -41,6 +42,31 @@ def softplus(x: Tensor, beta: Scalar = 1, threshold: Scalar = 20) -> Tensor:
     scaled = apply("mul", y, beta)
     soft = apply("div", scaled.op("exp").op("log1p"), beta)
     return where(apply("gt", scaled, threshold), y, soft).to(x.dtype)
+
+
+@rule("mish")
+def mish(x: Tensor) -> Tensor:
+    y = x.to(wide(x.dtype))
+    return y.op("mul", softplus(y).op("tanh")).to(x.dtype)
+
+
+@rule("square")
+def square(x: Tensor) -> Tensor:
+    return power_by_number(x, 2)
+
+
+@rule("diff")
+def diff(
+    x: Tensor,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Tensor | None = None,
+    append: Tensor | None = None,
+) -> Tensor:
+    x = cat([piece for piece in (prepend, x, append) if piece], dim) if n else x
+    for _ in repeats(min(n, x.shape[x.dim(dim)])):
+        x = sliced(x, dim, 1).op("ne" if x.dtype == "bool" else "sub", sliced(x, dim, 0, -1))
+    return x
 
 
 @rule("glu")

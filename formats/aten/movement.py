@@ -11,6 +11,13 @@ from texeltwin.reference.errors import require
 
 # An end this far out means "to the end", and would overflow a shader's integers.
 _OPEN_END = 2**31 - 1
+_MAX_REPEATS = 2**14
+
+
+def repeats(count: int) -> range:
+    """For a rule that adds nodes in a loop, whose count a damaged file could make huge."""
+    require(count <= _MAX_REPEATS, f"{count} steps are past the limit of {_MAX_REPEATS}")
+    return range(count)
 
 
 @rule("alias", "clone", "contiguous", "detach", "lift_fresh", "resolve_conj", "resolve_neg")
@@ -177,19 +184,20 @@ def split_with_sizes(x: Tensor, sizes: Sizes, dim: int = 0) -> list[Tensor]:
 def split(x: Tensor, size: Size, dim: int = 0) -> list[Tensor]:
     """There are as many pieces as at the upper bound."""
     length = max(upper_bound(size), 1)
-    return split_with_sizes(x, [size] * max(-(-x.shape[x.dim(dim)] // length), 1), dim)
+    count = max(-(-x.shape[x.dim(dim)] // length), 1)
+    return split_with_sizes(x, [size for _ in repeats(count)], dim)
 
 
 @rule("chunk", "unsafe_chunk")
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
     if x.size(dim) == 0:
-        return [x] * chunks
+        return [x for _ in repeats(chunks)]
     return split(x, (x.size(dim) + (chunks - 1)) // chunks, dim)
 
 
 @rule("unbind.int")
 def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
-    return [select(x, dim, index) for index in range(x.shape[x.dim(dim)])]
+    return [select(x, dim, index) for index in repeats(x.shape[x.dim(dim)])]
 
 
 @rule("cat")

@@ -13,6 +13,9 @@ from texeltwin.formats.builder import Builder, Operand, Size, Tensor
 from texeltwin.reference.dtypes import INTEGERS
 from texeltwin.reference.errors import UnsupportedError
 
+# Scaling is tried at every size up to the bound.
+_MAX_SCALED = 2**24
+
 
 @rule("sym_size.int")
 @exact("sym_size.int")
@@ -39,6 +42,8 @@ def scaled(size: Size, factor: float) -> Size:
     """floor(size * factor), rounded at every size as PyTorch's float64 product is."""
     if isinstance(size, int):
         return math.floor(size * factor)
+    if size.bound > _MAX_SCALED:
+        raise UnsupportedError(f"a dynamic size is scaled only up to a bound of {_MAX_SCALED}")
     sizes = np.arange(size.bound + 1)
     ratio = Fraction(factor).limit_denominator(2**16)
     if (sizes * ratio.numerator // ratio.denominator != np.floor(sizes * factor)).any():

@@ -71,8 +71,8 @@ class BlobWriter:
         self.constants: list[Record] = []
         self._data = bytearray()
 
-    def add(self, array: Array) -> int:
-        self.constants.append(Record(offset=len(self._data), size=array.nbytes))
+    def add(self, array: Array, key: str | None = None) -> int:
+        self.constants.append(Record(offset=len(self._data), size=array.nbytes, key=key))
         # XNNPACK reads a vector's length past the end of a tensor.
         self._data += array.tobytes() + bytes(ALIGNMENT + -array.nbytes % ALIGNMENT)
         return len(self.constants) - 1

@@ -63,6 +63,12 @@ def _binary(name: str, *rest: Any) -> Callable[[Any], _Call]:
     return lambda n: _aten(name, *(_tensor(n, x) for x in n.x), *rest)
 
 
+def _clamp(n: Any) -> _Call:
+    """An open end is Null, as the exporter writes it."""
+    ends = zip(map(_number, n.x[1:]), (-math.inf, math.inf))
+    return _aten("clamp", _tensor(n, n.x[0]), *(None if x == end else x for x, end in ends))
+
+
 def _compare(n: Any) -> _Call:
     if _is_tensor(n.x[0]) and not isinstance(n.x[1], _Value):
         return _aten(f"{n.op}.Scalar", *n.x)
@@ -128,6 +134,11 @@ def _var(n: Any) -> _Call:
     return _reduce("var.dim", bool(n.correction), n.keepdim)(n)
 
 
+def _adaptive_avg_pool(n: Any) -> _Call:
+    expressible(n.size == (1, 1), "a size other than 1 by 1")
+    return _aten("mean.dim", *n.x, [-2, -1], True, None)
+
+
 def _index_select(n: Any) -> _Call:
     x, index = n.x
     if n.wrap:
@@ -180,7 +191,7 @@ _CALLS: dict[str, Callable[[Any], _Call]] = {
     "gelu": lambda n: _aten("gelu", *n.x, "none"),
     "gelu_tanh": lambda n: _aten("gelu", *n.x, "tanh"),
     "leaky_relu": lambda n: _aten("leaky_relu", _tensor(n, n.x[0]), _number(n.x[1])),
-    "clamp": lambda n: _aten("clamp", _tensor(n, n.x[0]), *map(_number, n.x[1:])),
+    "clamp": _clamp,
     "floor_divide": _binary("div.Tensor_mode", "floor"),
     "div_trunc": _binary("div.Tensor_mode", "trunc"),
     "pow": _binary("pow.Tensor_Tensor"),
@@ -215,6 +226,7 @@ _CALLS: dict[str, Callable[[Any], _Call]] = {
     "avg_pool2d": lambda n: _aten(
         n.op, *n.x, n.kernel, n.stride, n.padding, n.ceil_mode, n.count_include_pad, n.divisor
     ),
+    "adaptive_avg_pool2d": _adaptive_avg_pool,
     "grid_sampler_2d": _grid_sampler,
     "layer_norm": _layer_norm,
     "batch_norm": _batch_norm,
@@ -251,7 +263,9 @@ class VulkanWriter:
         )
 
     def _constant(self, array: Array) -> int:
-        return self._tensor(Meta(array.shape, dtype_of(array)), constant=self._blob.add(array))
+        # ExecuTorch's Python parser needs the key, though XNNPACK's runtime would look it up.
+        index = self._blob.add(array, key="")
+        return self._tensor(Meta(array.shape, dtype_of(array)), constant=index)
 
     def _emit(self, name: str, arguments: Sequence[int], result: int) -> int:
         self._calls.append(Record(node_id=len(self._calls), name=name, args=[*arguments, result]))

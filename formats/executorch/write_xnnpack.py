@@ -75,8 +75,8 @@ class XnnpackWriter:
         expressible(name in self._graph.constants, "a weight that is not a constant")
         return self._graph.constants[name]
 
-    def _bias(self, name: Any) -> int:
-        return XNN_NONE if name is None else self._constant(self._weight(name)).id
+    def _bias(self, name: Any, dtype: Any) -> int:
+        return XNN_NONE if name is None else self._constant(self._weight(name).astype(dtype)).id
 
     def _emit(self, kind: str, result: Meta, **fields: Any) -> _Tensor:
         out, limits = self._new(*result), fields.pop("limits", None)
@@ -150,7 +150,7 @@ class XnnpackWriter:
                 fused, bias = bias, None
             else:
                 fused = None
-            fields = {"weight": self._constant(weight.T), "bias": self._bias(fused)}
+            fields = {"weight": self._constant(weight.T), "bias": self._bias(fused, weight.dtype)}
             out = self._simple("FullyConnected", node, **fields)
         else:
             out = self._simple("BatchMatrixMultiply", node, y=self._operand(node, 1))
@@ -159,7 +159,8 @@ class XnnpackWriter:
     def _op_convolution(
         self, node: Node, transposed: bool, output_padding: Shape, groups: int, **window: Shape
     ) -> _Tensor:
-        weight = self._weight(node.inputs[1])
+        # As the exporter does. An fp16 transposed convolution takes no other weights.
+        weight = self._weight(node.inputs[1]).astype(np.float32, copy=False)
         expressible(weight.ndim == 4, "anything but a batch of 2-D images")
         kernel = weight.shape[2:]
         # [group, output, input, row, column]
@@ -167,12 +168,13 @@ class XnnpackWriter:
         outputs, inputs = grouped.shape[1:3]
         depthwise = inputs == 1 and groups > 1 and not transposed
         filters = grouped.reshape(-1, inputs, *kernel)
-        extra_h, extra_w = output_padding
+        (extra_h, extra_w), (stride_h, stride_w) = output_padding, window["stride"]
+        expressible(extra_h < stride_h and extra_w < stride_w, "output padding of a whole stride")
         return self._image(
             "ConvTranspose2d" if transposed else "DepthwiseConv2d" if depthwise else "Conv2d",
             node,
             weight=self._constant(filters.transpose((1, 2, 3, 0) if depthwise else TO_NHWC)),
-            bias=self._bias(node.inputs[2]),
+            bias=self._bias(node.inputs[2], weight.dtype),
             group_inputs=inputs,
             group_outputs=outputs,
             groups=groups,
