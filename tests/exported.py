@@ -1,6 +1,6 @@
 """Makes tests/data/exported with ExecuTorch's own exporter: what the corpus has no sample of.
 
-Run `python tests/exported.py` with the `executorch` extra. The answers are eager PyTorch's.
+Run `python tests/exported.py` with the `executorch` wheel. The answers are eager PyTorch's.
 """
 
 import json

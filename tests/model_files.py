@@ -1,10 +1,13 @@
 """The sample files with PyTorch's answers, and ways to damage, craft and write such files."""
 
 import contextlib
+import io
 import itertools
 import json
 import random
+import re
 import warnings
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,8 +83,31 @@ def load_bytes(folder, data, name="model.pte", **options):
     return tt.load(folder / name, **options)
 
 
+def rezipped(data, change):
+    result = io.BytesIO()
+    with (
+        zipfile.ZipFile(io.BytesIO(data)) as old,
+        zipfile.ZipFile(result, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, change(name, old.read(name)))
+    return result.getvalue()
+
+
+def _with_one_token_changed(text, rng):
+    tokens = list(re.finditer(rb'-?\d+(?=[,\]}])|"\w+"|true|false|null', text))
+    token, odd = rng.choice(tokens), [b"-1", b"0", b"1073741824", b"1e99", b"null", b"[]", b"{}"]
+    other = rng.choice([rng.choice(odd), rng.choice(tokens)[0]])
+    return text[: token.start()] + other + text[token.end() :]
+
+
 def damaged(data, rng):
     """Cut short, or with a few bits, bytes or whole words changed."""
+    if data.startswith(b"PK") and rng.random() < 0.7:  # Otherwise a checksum catches nearly all.
+        end = rng.choice(["model.json", "weights_config.json"])
+        return rezipped(
+            data, lambda name, x: _with_one_token_changed(x, rng) if name.endswith(end) else x
+        )
     if rng.random() < 0.15:
         return data[: rng.randrange(len(data))]
     data = bytearray(data)
@@ -102,7 +128,9 @@ def loads_or_refuses(path):
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             tt.load(path)
-    except tt.Error:
+    except tt.Error as error:
+        if "MemoryError" in str(error):  # It was refused, but only after asking for too much.
+            raise
         return False
     return True
 
@@ -113,11 +141,16 @@ def expected(graph, arguments):
     return walk(graph, graph.infer(arguments), values, estimate)[0]
 
 
-def written(delegate, op, count):
-    """Of this many of the fuzzer's cases, each that can be written: its graph, runs and .pte."""
+def written(delegate, op):
+    """The fuzzer's cases of one op that can be written: each one's graph, runs and .pte.
+
+    Runs with an empty input are left out, since a .pte cannot say that a dim of size 1 varies.
+    """
     drawer, rng = Drawer([op]), random.Random(op)
-    for _ in range(count):
+    for _ in range(2000):
         case = drawer.draw(Recipe(rng.randbytes(ENTROPY_BYTES), None))
+        steps = [step for step in case.steps if step and all(map(np.size, step))]
         with contextlib.suppress(UnsupportedError, DataError):
             data = to_pte(case.graph, delegate)
-            yield case.graph, [(x, expected(case.graph, x)) for x in case.steps], data
+            if steps or not case.graph.inputs:
+                yield case.graph, [(x, expected(case.graph, x)) for x in steps or [[]]], data
