@@ -122,7 +122,9 @@ class Commands:
         for target in targets:
             self.copy(source, target)
 
-    def _touch(self, name: str, reads: Sequence[Resource], writes: Sequence[Resource]) -> None:
+    def _touch(
+        self, name: str, reads: Sequence[Resource], writes: Sequence[Resource], workgroups: int = 0
+    ) -> None:
         read, written = tuple([x.region for x in reads]), tuple([x.region for x in writes])
         fresh = [x for x in writes if isinstance(x, Image) and x in self._fresh]
         if (
@@ -135,10 +137,10 @@ class Commands:
             self._fresh.difference_update(fresh)
         self._reads += read
         self._writes += written
-        self.log.append(Command(name, read, written))
+        self.log.append(Command(name, read, written, workgroups))
 
     def dispatch(self, bound: Bound) -> None:
-        self._touch(bound.shader, bound.reads, bound.writes)
+        self._touch(bound.shader, bound.reads, bound.writes, bound.grid[0])
         pipeline = bound.pipeline
         lib.vkCmdBindPipeline(self.handle, _BIND_POINT, pipeline.handle)
         lib.vkCmdBindDescriptorSets(

@@ -13,7 +13,11 @@ _FEATURES = {
     "16BitStorageFeatures": ("VK_KHR_16bit_storage", "storageBuffer16BitAccess"),
     "8BitStorageFeatures": ("VK_KHR_8bit_storage", "storageBuffer8BitAccess"),
     "ShaderFloat16Int8Features": ("VK_KHR_shader_float16_int8", "shaderFloat16"),
-    "VulkanMemoryModelFeatures": ("VK_KHR_vulkan_memory_model", "vulkanMemoryModel"),
+    "VulkanMemoryModelFeatures": (
+        "VK_KHR_vulkan_memory_model",
+        "vulkanMemoryModel",
+        "vulkanMemoryModelDeviceScope",
+    ),
     "SubgroupSizeControlFeatures": ("VK_EXT_subgroup_size_control", "computeFullSubgroups"),
     "CooperativeMatrixFeaturesKHR": ("VK_KHR_cooperative_matrix", "cooperativeMatrix"),
 }
@@ -57,11 +61,14 @@ class Device:
         # A portability driver must be told that we know what it is.
         names = list(self._extensions & {"VK_KHR_portability_subset"})
         chain = [NULL]
-        for struct, (extension, member) in _FEATURES.items():
-            if extension in self._extensions and getattr(self._query("Features", struct), member):
-                chain.append(new(f"PhysicalDevice{struct}", pNext=chain[-1], **{member: 1}))
+        for struct, (extension, *members) in _FEATURES.items():
+            has = extension in self._extensions and self._query("Features", struct)
+            if has and all(getattr(has, member) for member in members):
+                chain.append(
+                    new(f"PhysicalDevice{struct}", pNext=chain[-1], **dict.fromkeys(members, 1))
+                )
                 names.append(extension)
-                self.features.add(member)
+                self.features.update(members)
         core = ffi.new("VkPhysicalDeviceFeatures*")
         lib.vkGetPhysicalDeviceFeatures(physical, core)
         enabled = {name: getattr(core, name) for name in _CORE_FEATURES}

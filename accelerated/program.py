@@ -76,9 +76,7 @@ class VulkanProgram:
         # Atomic float sums come in any order.
         self.repeatable = all(node.op != "scatter_add" for node in graph.nodes)
         try:
-            self._scheduler = Scheduler(
-                graph, options, binder.limits, self.slots, device.is_cpu, device.subgroup_size
-            )
+            self._scheduler = Scheduler(graph, options, device, binder.limits, self.slots)
             self._build(eagerly=options.specialized is None)
         except BaseException:
             self.close()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import texeltwin.accelerated.ops  # noqa: F401  Fills the registry.
+from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.dispatch import Dispatch
 from texeltwin.accelerated.fusion import chains
 from texeltwin.accelerated.limits import Limits
@@ -63,13 +64,12 @@ class Scheduler:
         self,
         graph: Graph,
         options: Options,
+        device: Device,
         limits: Limits,
         slots: Slots,
-        is_cpu: bool,
-        subgroup: int,
     ) -> None:
         self.graph, self.options, self.limits, self.slots = graph, options, limits, slots
-        self.is_cpu, self.subgroup = is_cpu, subgroup
+        self.is_cpu, self.subgroup = device.is_cpu, device.subgroup_size
         self.metas: Metas = graph.bounds
         self.choices: dict[Hashable, Any] = {}
         self.failures: dict[str, int] = {}

@@ -75,7 +75,10 @@ class Step:
 
     @property
     def max_loops(self) -> int:
-        return self.limits.loop_iterations // (1 if self.specialized else _GENERIC_LOOPS) - 1000
+        """What is left for a kernel's main loop, after a share for its others."""
+        return max(
+            self.limits.loop_iterations // (1 if self.specialized else _GENERIC_LOOPS) - 1000, 1
+        )
 
     def operand(self, i: int, node: Node | None = None, place: Placement = ANYWHERE) -> Tensor:
         """A tensor, a number or an absent operand. `place` is how to upload a constant."""

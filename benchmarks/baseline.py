@@ -1,7 +1,7 @@
 """Today's practice: a few fixed shapes for each op, inputs in [0, 1), and `allclose`.
 
-It exits 1 at the first mismatch. As in ExecuTorch's op tests, each op runs alone at the size that it
-was built for, in several storages and packings, with a tolerance of 1e-5, or 1e-2 in fp16.
+It exits 1 at the first mismatch. As in ExecuTorch's op tests, each op runs alone at the size that
+it was built for, in several storages and packings, with a tolerance of 1e-5, or 1e-2 in fp16.
 """
 
 import functools

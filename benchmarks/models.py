@@ -29,10 +29,17 @@ def serve(pipe, model, runtime, precisions):
         want = module(x).numpy()
     array = x.numpy()
     calls = [RUNTIMES[runtime](module, x, precision) for precision in precisions]
-    errors = [np.abs(call(array).reshape(want.shape) - want).max() / np.abs(want).max() for call in calls]
+    errors = [
+        np.abs(call(array).reshape(want.shape) - want).max() / np.abs(want).max() for call in calls
+    ]
     pipe.send("ready")
     pipe.recv()
-    pipe.send([(median_seconds(lambda call=call: call(array)), error) for call, error in zip(calls, errors)])
+    pipe.send(
+        [
+            (median_seconds(lambda call=call: call(array)), error)
+            for call, error in zip(calls, errors)
+        ]
+    )
     pipe.recv()
     os._exit(0)  # Some of the peers crash as they shut down.
 
@@ -59,7 +66,11 @@ def cell(answer, precisions):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", default="resnet18,resnet50,mobilenet_v2,vit_s16,minilm", help="NAME or NAME*BATCH")
+    parser.add_argument(
+        "--models",
+        default="resnet18,resnet50,mobilenet_v2,vit_s16,minilm",
+        help="NAME or NAME*BATCH",
+    )
     parser.add_argument("--runtimes", default="texeltwin,ncnn,onnxruntime_webgpu,cuda_graph")
     parser.add_argument("--precisions", default="fp32,fp16")
     models, runtimes, precisions = (text.split(",") for text in vars(parser.parse_args()).values())

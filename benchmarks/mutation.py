@@ -72,18 +72,16 @@ def try_mutant(mutant, seed, options, suite):
 
 def summarize(records):
     found = [record["found"] for record in records if record["found"]]
-    print(
-        f"campaign: {len(found)} of {len(records)} found, median {statistics.median(x['seconds'] for x in found):.1f} s"
-    )
+    median = statistics.median(x["seconds"] for x in found)
+    print(f"campaign: {len(found)} of {len(records)} found, median {median:.1f} s")
     print(f"{sum(x['nodes'] <= 3 for x in found)} of them shrunk to 3 nodes or fewer")
     print(
         f"baseline: {sum(bool(record['baseline']) for record in records)} of {len(records)} found"
     )
     for record in records:
         if not record["found"]:
-            print(
-                f"survived: {record['file']}:{record['line']}\n  - {record['before'].strip()}\n  + {record['after'].strip()}"
-            )
+            print(f"survived: {record['file']}:{record['line']}")
+            print(f"  - {record['before'].strip()}\n  + {record['after'].strip()}")
 
 
 def main():

@@ -1,8 +1,9 @@
 """The networks that are timed, each with random weights and an input of batch 1."""
 
 import torch
-from tests.models import RANDOM, random_model
 from torch import nn
+
+from tests.models import RANDOM, random_model
 
 
 class Block(nn.Module):
@@ -10,7 +11,9 @@ class Block(nn.Module):
         super().__init__()
         self.heads, self.norm_first = heads, norm_first
         self.qkv, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
         self.first, self.second = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def attend(self, x):
@@ -34,7 +37,9 @@ class ViT(nn.Module):
         self.patches = nn.Conv2d(3, width, 16, 16)
         self.token = nn.Parameter(torch.randn(1, 1, width))
         self.places = nn.Parameter(torch.randn(1, 197, width))
-        self.blocks = nn.Sequential(*(Block(width, 6, True) for _ in range(12)), nn.LayerNorm(width))
+        self.blocks = nn.Sequential(
+            *(Block(width, 6, True) for _ in range(12)), nn.LayerNorm(width)
+        )
         self.head = nn.Linear(width, 1000)
 
     def forward(self, x):

@@ -39,7 +39,7 @@ _FLOAT_KINDS: dict[str, Callable[[Random, int, int], Array]] = {
 KINDS = tuple(_FLOAT_KINDS)
 # Each element of another kind, with some more that matter only to a function of one element.
 MIXTURE = "mixture"
-_INGREDIENTS = (
+_INGREDIENTS: tuple[Callable[[Random, int, int], Array], ...] = (
     *_FLOAT_KINDS.values(),
     lambda rng, n, top: _signs(rng, n) * (1 + _signs(rng, n) * np.exp2(rng.uniform(-24, 0, n))),
     lambda rng, n, top: rng.uniform(-1.25 * top, 1.25 * top, n),

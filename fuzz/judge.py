@@ -6,7 +6,6 @@ undisturbed run must then give the same outputs, which tests downloads, memory r
 other backend is held to bounds carried through the whole graph.
 """
 
-import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from texeltwin.formats.case import Case
+from texeltwin.fuzz.commands import faulty_commands
 from texeltwin.fuzz.findings import Finding, Verdict
 from texeltwin.reference.dtypes import Array, Shape, dtype_of
 from texeltwin.reference.errors import (
@@ -34,7 +34,6 @@ from texeltwin.reference.prepack import prepack_conv
 from texeltwin.reference.protocol import (
     Arguments,
     Backend,
-    Command,
     Observable,
     Observation,
     Program,
@@ -62,25 +61,12 @@ def _first(wrong: Array) -> Shape:
     return tuple(map(int, np.unravel_index(int(np.argmax(wrong)), wrong.shape)))
 
 
-def missing_barrier(commands: Sequence[Command | None]) -> tuple[Command, Command] | None:
-    """Two commands, with no barrier between them, of which one writes what the other touches."""
-    for is_barrier, run in itertools.groupby(commands, lambda command: command is None):
-        for a, b in () if is_barrier else itertools.combinations(filter(None, run), 2):
-            pairs = itertools.chain(
-                itertools.product(a.writes, b.reads + b.writes),
-                itertools.product(a.reads, b.writes),
-            )
-            if any(x[0] == y[0] and max(x[1], y[1]) < min(x[2], y[2]) for x, y in pairs):
-                return a, b
-    return None
-
-
 class _Trial:
     def __init__(
         self, case: Case, program: Program, verdict: Verdict, listener: Listener | None
     ) -> None:
         self.graph, self.program, self.listener = case.graph, program, listener
-        self.tally = verdict.tally
+        self.tally, self.limits = verdict.tally, case.options.limits
         self.watched = program if isinstance(program, Observable) else None
         self.layouts: dict[str, Layout] = {}
         self.nodes = {node.output: node for node in self.graph.nodes}
@@ -119,6 +105,11 @@ class _Trial:
             self.layouts[seen.name] = seen.layout
         for shader in seen.shaders:
             self.tally.coverage[f"shader {shader}"] += 1
+        # The real device is more generous than a lowered limit, and would not object.
+        limit = self.limits.get(seen.layout.storage.replace("texture", "image"))
+        if limit and max(seen.layout.extents) > limit:
+            message = f"a texture of {seen.layout.extents} is past the limit of {limit}"
+            raise _FoundError(Finding("over limit", message, **self._blame(seen, op)))
         if seen.stray_write is not None:
             place = _position(seen.layout, seen.stray_write)
             message = f"memory outside the tensor's extents {seen.layout.extents} was written"
@@ -285,11 +276,8 @@ class _Trial:
                 self._count(output)
         self._check_outputs(outputs or self.program.run(arguments), expected, metas, message)
         self.state = state
-        if watched and (pair := missing_barrier(watched.commands())):
-            message = (
-                f"{pair[0].shader} and {pair[1].shader} meet in memory with no barrier between them"
-            )
-            raise _FoundError(Finding("missing barrier", message))
+        if watched and (finding := faulty_commands(watched.commands(), self.limits)):
+            raise _FoundError(finding)
 
 
 def _resizes(before: Metas, after: Metas) -> Iterator[str]:

@@ -84,6 +84,8 @@ class Command(NamedTuple):
     shader: str
     reads: tuple[tuple[int, int, int], ...]
     writes: tuple[tuple[int, int, int], ...]
+    # The workgroups along x, for a dispatch.
+    workgroups: int = 0
 
 
 class Timing(NamedTuple):

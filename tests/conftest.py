@@ -1,4 +1,12 @@
+import os
+
+import pytest
 from hypothesis import HealthCheck, settings
+
+from texeltwin.backends.registry import Target, open_backend
+
+# The tests run on several workers already, and thread pools that spin would starve each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",
@@ -8,3 +16,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    """The Vulkan backend under the validation layer, whose every message raises."""
+    backend = open_backend(Target(validate=True))
+    yield backend
+    backend.device.check_messages()

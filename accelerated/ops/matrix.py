@@ -27,6 +27,16 @@ def _untiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -
     step.each("matmul", y, inputs, params, loops=depth, NORMALIZES=0)
 
 
+def _in_stretches(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
+    """Integer sums are exact, so each stretch of a long depth can be the next one's bias."""
+    depth, last = x.sizes[-1], len(y.sizes) - 1
+    for start in range(0, depth or 1, step.max_loops):
+        stretch = range(depth)[start : start + step.max_loops]
+        target = y if stretch.stop >= depth else step.scratch(f"sums {start}", y.sizes, y.dtype)
+        _untiled(step, x.slice(last, stretch), other.slice(last - 1, stretch), target, after)
+        after = epilogue.plain(target, y.sizes, y.dtype)
+
+
 def _tiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
     tensors = {"x": x, "y": y, **after.tensors}
     if not any(other.strides[:-2]):
@@ -59,9 +69,9 @@ def multiply(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -
     batch = y.sizes[:-2]
     x, other = x.expand(batch + x.sizes[-2:]), other.expand(batch + other.sizes[-2:])
     too_long = x.sizes[-1] > step.max_loops
-    if x.dtype not in FLOATS or not (
-        too_long or step.choose("tuned", (True, True, True, False), lambda: True)
-    ):
+    if x.dtype not in FLOATS:
+        _in_stretches(step, x, other, y, after)
+    elif not (too_long or step.choose("tuned", (True, True, True, False), lambda: True)):
         _untiled(step, x, other, y, after)
     elif y.lane_dim == -2:
         turned = Epilogue({name: t.transpose() for name, t in after.tensors.items()}, after.params)
