@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import compress
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from texeltwin.accelerated.memory import (
 from texeltwin.accelerated.pipelines import Pipelines
 from texeltwin.accelerated.source import ACCESS_WORDS, Kernel, Port
 from texeltwin.accelerated.tensor import Literal
-from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, number, vk
+from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
 from texeltwin.reference.layout import STORAGES, ceil_div, round_up
 
 _DESCRIPTOR_TYPES = (
@@ -78,8 +79,10 @@ class StandIns:
 
 
 @functools.cache
-def _generic_port(name: str, dtype: str, writable: bool) -> Port:
-    return Port(name, dtype, writable, STORAGES if dtype in IMAGE_FORMATS else ("buffer",))
+def _port(name: str, dtype: str, storage: str | None) -> Port:
+    """With None, for every storage that the dtype can have. A literal needs no binding."""
+    every = STORAGES if dtype in IMAGE_FORMATS else ("buffer",)
+    return Port(name, dtype, name == "y", tuple(x for x in every if storage in (x, None)))
 
 
 class Binder:
@@ -106,6 +109,8 @@ class Binder:
             for dtype, size in ITEM_SIZES.items()
         }
         self._constants: dict[object, tuple[int | None, ...]] = {}
+        # Which words are constants, for a quick check that none of them has changed.
+        self._masks: dict[object, list[bool]] = {}
 
     def learn(self, dispatch: Dispatch, words: Sequence[int]) -> None:
         """Keep as constants only the words that have had one value at every shape so far."""
@@ -114,15 +119,23 @@ class Binder:
         if known is None:
             floats = set(_float_words(dispatch))
             known = tuple(None if i in floats else int(word) for i, word in enumerate(words))
+        elif list(compress(words, self._masks[key])) == list(compress(known, self._masks[key])):
+            return
         self._constants[key] = tuple(
             [old if old == word else None for old, word in zip(known, words)]
         )
+        self._masks[key] = [word is not None for word in self._constants[key]]
 
     def kernel(self, dispatch: Dispatch, word_count: int) -> Kernel:
-        ports = [self._port("y", dispatch.y, True, dispatch.specialized)]
-        ports += [
-            self._port(*item, False, dispatch.specialized) for item in dispatch.inputs.items()
-        ]
+        ports = []
+        for name, access in zip(("y", *dispatch.inputs), dispatch.accesses):
+            resource = access.tensor.resource
+            port = _port(
+                name, access.tensor.dtype, resource.storage if dispatch.specialized else None
+            )
+            if isinstance(resource, Buffer) and resource.nbytes > self.page_bytes:
+                port = Port(*port[:4], ceil_div(resource.nbytes, self.page_bytes), self.page_bytes)
+            ports.append(port)
         return Kernel(
             dispatch.shader,
             dispatch.defines,
@@ -134,15 +147,6 @@ class Binder:
             dispatch.status is not None,
             self._features[dispatch.y.tensor.dtype],
         )
-
-    def _port(self, name: str, access: Access, writable: bool, specialized: bool) -> Port:
-        resource = access.tensor.resource
-        port = _generic_port(name, access.tensor.dtype, writable)
-        if specialized:
-            port = Port(*port[:3], () if isinstance(resource, Literal) else (resource.storage,))
-        if isinstance(resource, Buffer) and resource.nbytes > self.page_bytes:
-            return Port(*port[:4], ceil_div(resource.nbytes, self.page_bytes), self.page_bytes)
-        return port
 
 
 def _float_words(dispatch: Dispatch) -> Iterator[int]:
@@ -185,9 +189,7 @@ class Batch:
         binder, device, count = self._binder, self._binder.device.handle, len(self._dispatches)
         if not count:
             return []
-        pipelines = [
-            binder.pipelines.get(k, d.params) for k, d in zip(self._kernels, self._dispatches)
-        ]
+        pipelines = binder.pipelines.get(self._kernels, [x.params for x in self._dispatches])
         most = sum(pipeline.descriptors for pipeline in pipelines)
         sizes = ffi.new("VkDescriptorPoolSize[]", [(kind, most) for kind in _DESCRIPTOR_TYPES])
         self._pool = create(
@@ -202,10 +204,12 @@ class Batch:
         )
         self._sets = ffi.new("VkDescriptorSet[]", count)
         check(lib.vkAllocateDescriptorSets(device, info, self._sets), "vkAllocateDescriptorSets")
-        handle, bound = number(params.handle), []
+        bound = []
         for i, (dispatch, pipeline) in enumerate(zip(self._dispatches, pipelines)):
             start, size = self._ranges[i]
-            data = pack_descriptor(handle, params.offset + start, size) + self._descriptors(i)
+            data = pack_descriptor(params.number, params.offset + start, size) + self._descriptors(
+                i
+            )
             lib.vkUpdateDescriptorSetWithTemplate(
                 device, self._sets[i], pipeline.template, ffi.from_buffer(data)
             )
@@ -222,9 +226,8 @@ class Batch:
         accesses = dispatch.accesses
         for port, access in zip(self._kernels[i].ports, accesses):
             resource = access.tensor.resource
-            own = None if isinstance(resource, Literal) else resource.storage
             for storage in port.storages:
-                if storage != own:
+                if storage != resource.storage:
                     parts.append(
                         self._binder.stand_ins.get(port.dtype, i + 1 if port.writable else 0)[
                             storage

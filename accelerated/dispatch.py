@@ -3,7 +3,7 @@
 Shaders count dims from the end, so `.low.x` of an Index is the last dim (the width).
 """
 
-import struct
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from texeltwin.reference.layout import MAX_RANK, ceil_div
 # The shaders get these numbers under the same names, in capitals.
 STORAGE_CODES = {"absent": 0, "literal": 1, "buffer": 2, "texture_3d": 3, "texture_2d": 4}
 _ZEROS = (0,) * MAX_RANK
-_FLOAT, _INT = struct.Struct("f"), struct.Struct("i")
 
 
 def index(values: Sequence[int], fill: int = 0) -> Shape:
@@ -25,7 +24,8 @@ def index(values: Sequence[int], fill: int = 0) -> Shape:
 
 
 def float_bits(value: float) -> int:
-    return int(_INT.unpack(literal(value, "float32").tobytes())[0])
+    """Past the range of fp32, those of an infinity."""
+    return array("i", array("f", [value]).tobytes())[0]
 
 
 class Choice(NamedTuple):
@@ -49,15 +49,10 @@ class Access(NamedTuple):
         """In the order of the shaders' Access struct."""
         x = self.tensor
         value = (0, 0)
-        if not isinstance(x.resource, Literal):
-            storage = x.resource.storage
-        elif x.resource.value is None:
-            storage = "absent"
-        else:
-            storage, number = "literal", x.resource.value
+        if isinstance(x.resource, Literal) and (number := x.resource.value) is not None:
             whole = float_bits(number) if x.dtype in FLOATS else int(literal(number, x.dtype))
             value = ((whole + 2**31) % 2**32 - 2**31, whole >> 32)
-        flags = (STORAGE_CODES[storage], x.offset, self.step, self.aligned, self.padding)
+        flags = (STORAGE_CODES[x.resource.storage], x.offset, self.step, self.aligned, self.padding)
         return (
             *x.strides[::-1],
             *_ZEROS[len(x.strides) :],

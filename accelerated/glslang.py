@@ -48,6 +48,7 @@ _TARGET = {
     "default_profile": 1,  # None
     "messages": _SPIRV_AND_VULKAN_RULES,
 }
+# For loading the library. After that, threads can compile side by side.
 _lock = threading.Lock()
 
 
@@ -92,23 +93,19 @@ def compile_glsl(source: str) -> bytes:
     """Errors give the file and line that the source's #line directives name."""
     with _lock:
         glslang = _library()
-        ffi = glslang.ffi
-        code = ffi.new("char[]", source.encode())
-        unit = ffi.new(
-            "input_t*", {**_TARGET, "code": code, "resource": glslang.default_resource()}
-        )
-        shader, program = glslang.shader_create(unit), glslang.program_create()
-        try:
-            if not (glslang.shader_preprocess(shader, unit) and glslang.shader_parse(shader, unit)):
-                raise ShaderError(ffi.string(glslang.shader_get_info_log(shader)).decode().strip())
-            glslang.program_add_shader(program, shader)
-            if not glslang.program_link(program, _SPIRV_AND_VULKAN_RULES):
-                raise ShaderError(
-                    ffi.string(glslang.program_get_info_log(program)).decode().strip()
-                )
-            glslang.program_SPIRV_generate(program, _COMPUTE)
-            size = 4 * glslang.program_SPIRV_get_size(program)
-            return bytes(ffi.buffer(glslang.program_SPIRV_get_ptr(program), size))
-        finally:
-            glslang.program_delete(program)
-            glslang.shader_delete(shader)
+    ffi = glslang.ffi
+    code = ffi.new("char[]", source.encode())
+    unit = ffi.new("input_t*", {**_TARGET, "code": code, "resource": glslang.default_resource()})
+    shader, program = glslang.shader_create(unit), glslang.program_create()
+    try:
+        if not (glslang.shader_preprocess(shader, unit) and glslang.shader_parse(shader, unit)):
+            raise ShaderError(ffi.string(glslang.shader_get_info_log(shader)).decode().strip())
+        glslang.program_add_shader(program, shader)
+        if not glslang.program_link(program, _SPIRV_AND_VULKAN_RULES):
+            raise ShaderError(ffi.string(glslang.program_get_info_log(program)).decode().strip())
+        glslang.program_SPIRV_generate(program, _COMPUTE)
+        size = 4 * glslang.program_SPIRV_get_size(program)
+        return bytes(ffi.buffer(glslang.program_SPIRV_get_ptr(program), size))
+    finally:
+        glslang.program_delete(program)
+        glslang.shader_delete(shader)

@@ -62,6 +62,8 @@ class Buffer:
 
     storage = "buffer"
     handle: Any
+    # The handle as an integer, for descriptors.
+    number: int
     offset: int
     region: Region
     # Its bytes, in a heap that the host can see.
@@ -73,7 +75,9 @@ class Buffer:
 
     def descriptors(self, page_bytes: int) -> bytes:
         """One for each page: a buffer may be longer than a descriptor can reach."""
-        handle, starts = number(self.handle), range(0, self.nbytes, page_bytes)
+        handle, starts = self.number, range(0, self.nbytes, page_bytes)
+        if len(starts) == 1:
+            return pack_descriptor(handle, self.offset, self.nbytes)
         return b"".join(
             [
                 pack_descriptor(handle, self.offset + x, min(page_bytes, self.nbytes - x))
@@ -210,14 +214,14 @@ class Heap:
         offsets = arrange(needs, [lifetimes[x] for x in resources] if lifetimes else None)
         self.nbytes = max(offset + size for offset, (size, _) in zip(offsets, needs))
         mapped = self._allocate(use, allowed)
-        key = number(self._memory)
+        key, buffer = number(self._memory), number(self._buffer)
         for resource, offset, (size, _) in zip(resources, offsets, needs):
             if isinstance(resource, Image):
                 bound = lib.vkBindImageMemory(device.handle, resource.handle, self._memory, offset)
                 check(bound, "vkBindImageMemory")
                 resource.attach(device, (key, offset, offset + size))
                 continue
-            resource.handle, resource.offset = self._buffer, offset
+            resource.handle, resource.number, resource.offset = self._buffer, buffer, offset
             resource.region = (key, offset, offset + size)
             if mapped is not None:
                 resource.mapped = mapped[offset : offset + size]

@@ -1,9 +1,11 @@
 """Compute pipelines by kernel, with the SPIR-V and driver caches behind them."""
 
+import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from texeltwin.accelerated import cache, glslang
@@ -101,30 +103,31 @@ class Pipelines:
             pInitialData=ffi.from_buffer(data),
         )
 
-    def get(self, kernel: Kernel, params: Mapping[str, Any]) -> Pipeline:
-        """`params` only tells the names and types of the kernel's parameters."""
-        if pipeline := self._generic.get(kernel):
-            return pipeline
+    def get(self, kernels: Sequence[Kernel], params: Sequence[Mapping[str, Any]]) -> list[Pipeline]:
+        """`params` only tell the names and types of each kernel's parameters."""
         with self._lock:
-            pipeline = self._alive.get(kernel)
-            if pipeline is None:
-                spirv = self._spirv(self._sources.text(kernel, params))
-                pipeline = Pipeline(self._device.handle, kernel, spirv, self._driver_cache)
+            found = [self._generic.get(kernel) or self._alive.get(kernel) for kernel in kernels]
+            missing = {k: p for k, p, pipeline in zip(kernels, params, found) if pipeline is None}
+            made = {}
+            if missing:
+                with ThreadPoolExecutor(os.cpu_count()) as pool:
+                    made = dict(zip(missing, pool.map(self._make, missing, missing.values())))
+            for kernel, pipeline in made.items():
                 self._alive[kernel] = pipeline
-                self.created += 1
                 (self._generic if kernel.constants is None else self._recent)[kernel] = pipeline
                 if len(self._recent) > _SPARE_PIPELINES:
                     self._recent.popitem(last=False)
-            return pipeline
+            self.created += len(made)
+            return [pipeline or made[kernel] for kernel, pipeline in zip(kernels, found)]
 
-    @staticmethod
-    def _spirv(text: str) -> bytes:
+    def _make(self, kernel: Kernel, params: Mapping[str, Any]) -> Pipeline:
+        text = self._sources.text(kernel, params)
         key = f"{glslang.library_folder()}\n{text}"
         spirv = cache.load(key)
         if spirv is None:
             spirv = glslang.compile_glsl(text)
             cache.save(key, spirv)
-        return spirv
+        return Pipeline(self._device.handle, kernel, spirv, self._driver_cache)
 
     def save(self) -> None:
         """Write the driver's cache, if it has grown. Of parallel workers, the last one wins."""

@@ -26,6 +26,10 @@ class Literal(NamedTuple):
 
     value: Scalar | None
 
+    @property
+    def storage(self) -> str:
+        return "absent" if self.value is None else "literal"
+
 
 @functools.lru_cache(4096)
 def address_fields(extents: Shape, packed_axis: int) -> tuple[Shape, Shape]:

@@ -1,0 +1,63 @@
+"""Times what surrounds the shaders: changing shape, compiling, and the memory for activations.
+
+python -m benchmarks.overheads
+"""
+
+import statistics
+import time
+
+import torch
+
+import texeltwin as tt
+from benchmarks.networks import network
+from benchmarks.timing import median_seconds
+from texeltwin.accelerated.backend import VulkanBackend
+from texeltwin.accelerated.memory import Use
+from texeltwin.backends.registry import Target, open_backend
+from texeltwin.reference import Options
+
+
+def seconds(call, *arguments):
+    start = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - start
+
+
+def resizing():
+    module, x = network("minilm")
+    model = tt.compile(
+        tt.from_torch(module, (x,), dynamic_shapes=({1: torch.export.Dim("n", max=256)},))
+    )
+    pipelines = open_backend(Target()).pipelines
+    arrays, before = [torch.randn(1, n, 384).numpy() for n in range(3, 256, 9)], pipelines.created
+    median_seconds(lambda: model(x.numpy()))
+    extra = [
+        seconds(model, array) - min(seconds(model, array) for _ in range(3)) for array in arrays
+    ]
+    compiled = pipelines.created - before
+    print(f"a new shape adds {1e3 * statistics.median(extra):.1f} ms, with {compiled} new shaders")
+    pair = arrays[:2]
+    alone = sum(median_seconds(lambda array=array: model(array), 1000) for array in pair)
+    in_turns = median_seconds(lambda: [model(array) for array in pair], 1000)
+    print(f"a shape seen before adds {1e6 * (in_turns - alone) / 2:.0f} us")
+
+
+def compiling_and_memory():
+    for name in ("resnet50", "resnet18", "mobilenet_v2", "vit_s16", "minilm", "unet"):
+        module, x = network(name)
+        graph = tt.from_torch(module, (x,))
+        first = seconds(tt.compile, graph)
+        backend = VulkanBackend()  # It has no pipelines in memory, as in a new process.
+        start = time.perf_counter()
+        program = backend.compile(graph, Options())
+        warm = time.perf_counter() - start
+        ratio = program.slots.heaps[Use.DEVICE].nbytes / program.slots.peak_bytes
+        print(f"{name}: compiles in {first:.2f} s, then from the disk caches in {warm:.2f} s")
+        print(f"{name}: activations take {ratio:.2f} times their peak")
+        backend.close()
+
+
+if __name__ == "__main__":
+    print(open_backend(Target()).description)
+    resizing()
+    compiling_and_memory()
