@@ -1,25 +1,17 @@
 """A worker for one large case: it reports each node as it goes, and may use every core."""
 
-import faulthandler
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from texeltwin.backends.registry import open_backend
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.check_report import Row
-from texeltwin.fuzz.findings import Finding, Verdict
+from texeltwin.fuzz.findings import Verdict
 from texeltwin.fuzz.judge import judge
-from texeltwin.fuzz.worker import Worker
+from texeltwin.fuzz.worker import Worker, serve
 from texeltwin.reference.dtypes import Array
-from texeltwin.reference.errors import DeviceError, Error
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Node
 from texeltwin.reference.layout import PACKED_DIMS
@@ -30,25 +22,8 @@ from texeltwin.reference.protocol import Backend, Observation
 class CheckWorker(Worker):
     """Its timeout is for each node, and not for the whole case."""
 
+    environment: ClassVar[Mapping[str, str]] = {}
     _on_row: Callable[[Row], object] | None = None
-
-    def _start(self) -> Any:
-        ours, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the child.
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-            )
-        self._pipe = Connection(ours.detach())
-        self._pipe.send(self._target)
-        description = self._receive(max(self._timeout, 120))
-        if isinstance(description, Finding):
-            raise DeviceError(f"the backend {description.kind} as it opened: {description.message}")
-        return description
 
     def _receive(self, timeout: float) -> Any:
         while isinstance(answer := super()._receive(timeout), Row):
@@ -93,19 +68,5 @@ def _judge(case: Case, backend: Backend, pipe: Connection) -> Verdict:
     return judge(case, backend, report)
 
 
-def _serve(pipe: Connection) -> None:
-    faulthandler.enable()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
-    try:
-        backend = open_backend(pipe.recv())
-        pipe.send(backend.description)
-        while True:
-            pipe.send(_judge(pipe.recv(), backend, pipe))
-    except Error as error:
-        pipe.send(error)
-    except (EOFError, BrokenPipeError, ConnectionResetError):
-        return
-
-
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    serve(_judge)

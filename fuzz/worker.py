@@ -7,24 +7,34 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.findings import Finding, Tally, Verdict
 from texeltwin.fuzz.judge import judge
 from texeltwin.reference.errors import DeviceError, Error
+from texeltwin.reference.protocol import Backend
 
 # For one case. With cold caches, compiling its pipelines takes a few seconds of this.
 TIMEOUT = 30.0
 _START_TIMEOUT = 120.0
-# Lavapipe's threads cost more than they give on small tensors.
-_SMALL_TENSORS = {"LP_NUM_THREADS": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Worker:
-    """The child lives for many cases. After a crash, a hang or a lost device, a new one starts."""
+    """The child lives for many cases. After a crash, a hang or a lost device, a new one starts.
+
+    The child runs the module that defines the class, which must call `serve`.
+    """
+
+    # Lavapipe's threads cost more than they give on small tensors.
+    environment: ClassVar[Mapping[str, str]] = {
+        "LP_NUM_THREADS": "0",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
 
     def __init__(self, target: Target, timeout: float = TIMEOUT) -> None:
         self._target, self._timeout = target, timeout
@@ -37,16 +47,16 @@ class Worker:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the child.
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", type(self).__module__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=_SMALL_TENSORS | dict(os.environ),
+                env={**self.environment, **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
             )
         self._pipe = Connection(ours.detach())
         self._pipe.send(self._target)
-        description = self._receive(_START_TIMEOUT)
+        description = self._receive(max(self._timeout, _START_TIMEOUT))
         if isinstance(description, Finding):
             raise DeviceError(f"the backend {description.kind} as it opened: {description.message}")
         return description
@@ -70,14 +80,17 @@ class Worker:
             raise answer
         return answer
 
-    def send(self, case: Case) -> None:
+    def _ask(self, request: object) -> None:
         if self._process is None:
             self._start()
-        self._nodes = len(case.graph.nodes)
         try:
-            self._pipe.send(case)
+            self._pipe.send(request)
         except OSError:
-            return  # The child is dead, and `verdict` will say how.
+            return  # The child is dead, and `_receive` will say how.
+
+    def send(self, case: Case) -> None:
+        self._nodes = len(case.graph.nodes)
+        self._ask(case)
 
     def verdict(self) -> Verdict:
         """That of the case last sent."""
@@ -110,14 +123,16 @@ class Worker:
         self.kill(grace=0 if kind else 10)
 
 
-def _serve(pipe: Connection) -> None:
+def serve(answer: Callable[[Any, Backend, Connection], object]) -> None:
+    """The child's whole life. `answer` may send news down the pipe before it returns."""
+    pipe = Connection(int(sys.argv[1]))
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
     try:
         backend = open_backend(pipe.recv())
         pipe.send(backend.description)
         while True:
-            pipe.send(judge(pipe.recv(), backend))
+            pipe.send(answer(pipe.recv(), backend, pipe))
     except Error as error:
         pipe.send(error)
     except (EOFError, BrokenPipeError, ConnectionResetError):
@@ -125,4 +140,4 @@ def _serve(pipe: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    serve(lambda case, backend, _: judge(case, backend))
