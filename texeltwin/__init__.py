@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from texeltwin.formats.load import load as load
     from texeltwin.formats.torch_export import from_torch as from_torch
     from texeltwin.fuzz.check import check as check
+    from texeltwin.fuzz.check_layout import check_layout as check_layout
+    from texeltwin.fuzz.mismatch import Mismatch as Mismatch
     from texeltwin.reference import Error as Error
     from texeltwin.reference import Graph as Graph
 
@@ -16,8 +18,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "Error": "reference",
     "Graph": "reference",
+    "Mismatch": "fuzz.mismatch",
     "Model": "backends.model",
     "check": "fuzz.check",
+    "check_layout": "fuzz.check_layout",
     "compile": "backends.model",
     "from_torch": "formats.torch_export",
     "load": "formats.load",
