@@ -4,7 +4,8 @@ import weakref
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from texeltwin.accelerated.binding import Binder, StandIns
+from texeltwin.accelerated.binding import Binder
+from texeltwin.accelerated.descriptors import StandIns
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.pipelines import Pipelines
 from texeltwin.accelerated.program import VulkanProgram

@@ -2,80 +2,32 @@
 
 import array
 import functools
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from itertools import compress
 
 import numpy as np
 
-from texeltwin.accelerated.commands import Bound, Commands, Queue
+from texeltwin.accelerated.commands import Bound
+from texeltwin.accelerated.descriptors import DescriptorSets, StandIns
 from texeltwin.accelerated.device import Device
-from texeltwin.accelerated.dispatch import Access, Choice, Dispatch
+from texeltwin.accelerated.dispatch import Choice, Dispatch
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.memory import (
     ALIGNMENT,
     IMAGE_FORMATS,
     ITEM_SIZES,
     Buffer,
-    Heap,
     Image,
     Resource,
-    Use,
     pack_descriptor,
 )
 from texeltwin.accelerated.pipelines import Pipelines
 from texeltwin.accelerated.source import ACCESS_WORDS, Kernel, Port
 from texeltwin.accelerated.tensor import Literal
-from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
 from texeltwin.reference.layout import STORAGES, ceil_div, round_up
 
-_DESCRIPTOR_TYPES = (
-    vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER,
-    vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
-    vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE,
-    vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE,
-)
 # The two words at the end of an Access.
 _LITERAL_WORDS = (ACCESS_WORDS - 2, ACCESS_WORDS - 1)
-
-
-class StandIns:
-    """What to bind for the storages that a generic kernel declares and does not use.
-
-    Validation takes every writable binding as written, so no two outputs share a stand-in.
-    """
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._lock = threading.Lock()
-        self._heaps: list[Heap] = []
-        self._known: dict[tuple[str, int], dict[str, bytes]] = {}
-
-    def get(self, dtype: str, serial: int) -> dict[str, bytes]:
-        """A descriptor for each storage."""
-        if (dtype, serial) not in self._known:
-            with self._lock:
-                self._known[dtype, serial] = self._make(dtype)
-        return self._known[dtype, serial]
-
-    def _make(self, dtype: str) -> dict[str, bytes]:
-        buffer = Buffer(1)
-        # See `guarded` in slots.py for why no side is a power of two.
-        extents = {"texture_3d": (3, 3, 3), "texture_2d": (3, 3, 1)}
-        images = [Image(x, dtype, extents[x]) for x in extents if dtype in IMAGE_FORMATS]
-        self._heaps.append(Heap(self._device, Use.DEVICE, [buffer, *images]))
-        with closing(Queue(self._device)) as queue:
-            commands = Commands(queue)
-            commands.barrier(images)
-            commands.run()
-        return {"buffer": buffer.descriptors(buffer.nbytes)} | {
-            x.storage: x.descriptor for x in images
-        }
-
-    def close(self) -> None:
-        while self._heaps:
-            self._heaps.pop().close()
 
 
 @functools.cache
@@ -167,7 +119,6 @@ class Batch:
 
     def __init__(self, binder: Binder, dispatches: Sequence[Dispatch]) -> None:
         self._binder, self._dispatches = binder, dispatches
-        self._pool = NULL
         self._kernels, self._ranges, blocks, end = [], [], [], 0
         all_words = [dispatch.words() for dispatch in dispatches]
         # Dispatches that share a site must all be seen before any of them gets its kernel.
@@ -184,65 +135,43 @@ class Batch:
             end += len(block)
         self.params = np.frombuffer(b"".join(blocks), np.uint8)
 
-    def bind(self, params: Buffer) -> list[Bound]:
+    def bind(self, params: Buffer, sets: DescriptorSets) -> list[Bound]:
         """Call this once the resources have memory. `params` must hold ours whenever they run."""
-        binder, device, count = self._binder, self._binder.device.handle, len(self._dispatches)
-        if not count:
-            return []
-        pipelines = binder.pipelines.get(self._kernels, [x.params for x in self._dispatches])
-        most = sum(pipeline.descriptors for pipeline in pipelines)
-        sizes = ffi.new("VkDescriptorPoolSize[]", [(kind, most) for kind in _DESCRIPTOR_TYPES])
-        self._pool = create(
-            "DescriptorPool", device, maxSets=count, poolSizeCount=len(sizes), pPoolSizes=sizes
-        )
-        layouts = ffi.new("VkDescriptorSetLayout[]", [x.set_layout for x in pipelines])
-        info = new(
-            "DescriptorSetAllocateInfo",
-            descriptorPool=self._pool,
-            descriptorSetCount=count,
-            pSetLayouts=layouts,
-        )
-        self._sets = ffi.new("VkDescriptorSet[]", count)
-        check(lib.vkAllocateDescriptorSets(device, info, self._sets), "vkAllocateDescriptorSets")
+        binder, dispatches = self._binder, self._dispatches
+        pipelines = binder.pipelines.get(self._kernels, [x.params for x in dispatches])
+        resources = [_resources(dispatch) for dispatch in dispatches]
+        keys = list(zip(pipelines, self._ranges, resources))
+        handles = sets.get(keys, lambda i: self._descriptors(i, params))
         bound = []
-        for i, (dispatch, pipeline) in enumerate(zip(self._dispatches, pipelines)):
-            start, size = self._ranges[i]
-            data = pack_descriptor(params.number, params.offset + start, size) + self._descriptors(
-                i
-            )
-            lib.vkUpdateDescriptorSetWithTemplate(
-                device, self._sets[i], pipeline.template, ffi.from_buffer(data)
-            )
+        for dispatch, pipeline, handle, (y, *inputs) in zip(
+            dispatches, pipelines, handles, resources
+        ):
             rows = ceil_div(dispatch.workgroups, binder.limits.workgroups)
             grid = (ceil_div(dispatch.workgroups, rows), rows)
-            writes = _resources([dispatch.y]) + ([dispatch.status] if dispatch.status else [])
-            reads = _resources(dispatch.inputs.values())
-            bound.append(Bound(dispatch.shader, pipeline, self._sets + i, grid, reads, writes))
+            reads, writes = list(filter(None, inputs)), list(filter(None, (y, dispatch.status)))
+            bound.append(Bound(dispatch.shader, pipeline, handle, grid, reads, writes))
         return bound
 
-    def _descriptors(self, i: int) -> bytes:
+    def _descriptors(self, i: int, params: Buffer) -> bytes:
         dispatch, page_bytes = self._dispatches[i], self._binder.page_bytes
-        parts = [dispatch.status.descriptors(page_bytes)] if dispatch.status else []
-        accesses = dispatch.accesses
-        for port, access in zip(self._kernels[i].ports, accesses):
+        start, size = self._ranges[i]
+        parts = [pack_descriptor(params.number, params.offset + start, size)]
+        if dispatch.status:
+            parts.append(dispatch.status.descriptors(page_bytes))
+        for port, access in zip(self._kernels[i].ports, dispatch.accesses):
             resource = access.tensor.resource
             for storage in port.storages:
                 if storage != resource.storage:
-                    parts.append(
-                        self._binder.stand_ins.get(port.dtype, i + 1 if port.writable else 0)[
-                            storage
-                        ]
-                    )
+                    serial = i + 1 if port.writable else 0
+                    parts.append(self._binder.stand_ins.get(port.dtype, serial)[storage])
                 elif isinstance(resource, Buffer):
                     parts.append(resource.descriptors(page_bytes))
                 elif isinstance(resource, Image):
                     parts.append(resource.descriptor)
         return b"".join(parts)
 
-    def close(self) -> None:
-        lib.vkDestroyDescriptorPool(self._binder.device.handle, self._pool, NULL)
-        self._pool = NULL
 
-
-def _resources(accesses: Iterable[Access]) -> list[Resource]:
-    return [x for access in accesses if not isinstance(x := access.tensor.resource, Literal)]
+def _resources(dispatch: Dispatch) -> tuple[Resource | None, ...]:
+    return tuple(
+        [None if isinstance(r := x.tensor.resource, Literal) else r for x in dispatch.accesses]
+    )

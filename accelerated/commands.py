@@ -40,6 +40,8 @@ class Bound(NamedTuple):
     grid: tuple[int, int]
     reads: Sequence[Resource]
     writes: Sequence[Resource]
+    # Workgroups along z.
+    depth: int = 1
 
 
 def _overlap(regions: Iterable[Region], pending: Sequence[Region]) -> bool:
@@ -146,7 +148,7 @@ class Commands:
         lib.vkCmdBindDescriptorSets(
             self.handle, _BIND_POINT, pipeline.layout, 0, 1, bound.descriptor_set, 0, NULL
         )
-        lib.vkCmdDispatch(self.handle, *bound.grid, 1)
+        lib.vkCmdDispatch(self.handle, *bound.grid, bound.depth)
 
     def copy(self, source: Resource, target: Resource) -> None:
         """Transfer raw memory, as much as the smaller holds. At most one of the two is an image."""

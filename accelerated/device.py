@@ -21,7 +21,7 @@ _FEATURES = {
     "SubgroupSizeControlFeatures": ("VK_EXT_subgroup_size_control", "computeFullSubgroups"),
     "CooperativeMatrixFeaturesKHR": ("VK_KHR_cooperative_matrix", "cooperativeMatrix"),
 }
-_CORE_FEATURES = ("shaderInt64", "shaderStorageBufferArrayDynamicIndexing")
+_CORE_FEATURES = ("shaderInt16", "shaderInt64", "shaderStorageBufferArrayDynamicIndexing")
 _TYPICAL_CORES = {"discrete GPU": 48, "CPU": 1}
 
 

@@ -10,6 +10,7 @@ from texeltwin.accelerated.memory import Buffer, Heap, Image, Resource, Use
 from texeltwin.accelerated.schedule import Stage
 from texeltwin.accelerated.slots import Placed
 from texeltwin.reference.dtypes import Array, Shape
+from texeltwin.reference.layout import Layout
 from texeltwin.reference.protocol import Observation
 
 # A large model is observed in parts, so that its intermediates are never all held at once.
@@ -52,7 +53,8 @@ def _observe_part(
         commands.run()
         observations = []
         for (stage, placed, _), copy in zip(part, copies):
-            memory, stray = _divide(placed, copy.mapped, poison)
+            dtype = placed.tensor.dtype
+            memory, stray = divide(placed.resource, dtype, placed.layout, copy.mapped, poison)
             shaders = tuple([dispatch.label for dispatch in stage.dispatches])
             observations.append(
                 Observation(
@@ -62,16 +64,17 @@ def _observe_part(
         return observations
 
 
-def _divide(placed: Placed, raw: Array, poison: bool) -> tuple[Array, Shape | None]:
+def divide(
+    resource: Resource, dtype: str, layout: Layout, raw: Array, poison: bool
+) -> tuple[Array, Shape | None]:
     """The tensor's part of a resource, and the first place outside it that is no longer poison."""
-    resource = placed.resource
     # As bytes, so that a bool that is neither 0 nor 1 shows.
-    dtype = "uint8" if placed.tensor.dtype == "bool" else placed.tensor.dtype
+    dtype = "uint8" if dtype == "bool" else dtype
     raw = raw[: resource.nbytes]
     whole = raw.view(dtype)
     if isinstance(resource, Image):
         whole = whole.reshape(*resource.extents[::-1], 4)
-    inside = whole[tuple(map(slice, placed.layout.extents[::-1]))]
+    inside = whole[tuple(map(slice, layout.extents[::-1]))]
     memory = inside.copy()
     if not poison:
         return memory, None

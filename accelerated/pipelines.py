@@ -39,7 +39,16 @@ def _bindings(kernel: Kernel) -> list[tuple[int, int, int]]:
 class Pipeline:
     """It lasts while something refers to it. `template` fills a set from packed descriptors."""
 
-    def __init__(self, device: Any, kernel: Kernel, spirv: bytes, driver_cache: Any) -> None:
+    def __init__(
+        self,
+        device: Any,
+        name: str,
+        bindings: Sequence[tuple[int, int, int]],
+        spirv: bytes,
+        driver_cache: Any = NULL,
+        push_bytes: int = 0,
+        **stage_fields: Any,
+    ) -> None:
         made: list[tuple[str, Any]] = []
         self.close = weakref.finalize(self, _destroy, device, made)
 
@@ -47,7 +56,7 @@ class Pipeline:
             made.append((kind, create(kind, device, **fields)))
             return made[-1][1]
 
-        bindings, entries, self.descriptors = _bindings(kernel), [], 0
+        entries, self.descriptors = [], 0
         for number, kind, count in bindings:
             entries.append(
                 (number, 0, count, kind, self.descriptors * _DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES)
@@ -65,18 +74,23 @@ class Pipeline:
             descriptorSetLayout=self.set_layout,
         )
         set_layouts = ffi.new("VkDescriptorSetLayout*", self.set_layout)
-        self.layout = make("PipelineLayout", setLayoutCount=1, pSetLayouts=set_layouts)
+        self.layout = make(
+            "PipelineLayout",
+            setLayoutCount=1,
+            pSetLayouts=set_layouts,
+            pushConstantRangeCount=int(push_bytes > 0),
+            pPushConstantRanges=ffi.new("VkPushConstantRange*", (_COMPUTE, 0, push_bytes)),
+        )
         module = make(
             "ShaderModule", codeSize=len(spirv), pCode=ffi.from_buffer("uint32_t[]", spirv)
         )
         entry = ffi.new("char[]", b"main")
-        stage = new("PipelineShaderStageCreateInfo", stage=_COMPUTE, module=module, pName=entry)
-        if "COOPERATIVE" in dict(kernel.defines):
-            stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        stage_fields |= {"stage": _COMPUTE, "module": module, "pName": entry}
+        stage = new("PipelineShaderStageCreateInfo", **stage_fields)
         info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
         handle = ffi.new("VkPipeline*")
         result = lib.vkCreateComputePipelines(device, driver_cache, 1, info, NULL, handle)
-        check(result, f"compiling {kernel.shader}")
+        check(result, f"compiling {name}")
         self.handle = handle[0]
         made.append(("Pipeline", self.handle))
 
@@ -127,7 +141,10 @@ class Pipelines:
         if spirv is None:
             spirv = glslang.compile_glsl(text)
             cache.save(key, spirv)
-        return Pipeline(self._device.handle, kernel, spirv, self._driver_cache)
+        full = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        flags = full if "COOPERATIVE" in dict(kernel.defines) else 0
+        device, bindings = self._device.handle, _bindings(kernel)
+        return Pipeline(device, kernel.shader, bindings, spirv, self._driver_cache, flags=flags)
 
     def save(self) -> None:
         """Write the driver's cache, if it has grown. Of parallel workers, the last one wins."""

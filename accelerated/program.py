@@ -10,6 +10,7 @@ import numpy as np
 
 from texeltwin.accelerated.binding import Batch, Binder
 from texeltwin.accelerated.commands import Bound, Commands, Queue
+from texeltwin.accelerated.descriptors import DescriptorSets
 from texeltwin.accelerated.memory import Buffer, Heap, Resource, Use
 from texeltwin.accelerated.observe import observe
 from texeltwin.accelerated.schedule import Schedule, Scheduler, Stage, Upload
@@ -33,14 +34,15 @@ class Plan(NamedTuple):
     inputs: Sequence[tuple[int, Array]]
     outputs: Sequence[Array]
     stages: Sequence[tuple[Stage, Sequence[Bound]]]
-    batch: Batch
+    # The parameters' place on the device, and their values for these shapes.
     params: Buffer
+    values: Array
     status: Array | None
     commands: Commands
     commit: Commands | None
 
     def close(self) -> None:
-        for part in (self.commands, self.commit, self.batch):
+        for part in (self.commands, self.commit):
             if part:
                 part.close()
 
@@ -66,6 +68,7 @@ class VulkanProgram:
         self.slots = self._cleanup.enter_context(
             closing(Slots(device, binder.limits, options.poison))
         )
+        self._sets = self._cleanup.enter_context(closing(DescriptorSets(device)))
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._cleanup.callback(_close_all, self._plans)
         self._last: Plan | None = None
@@ -119,7 +122,8 @@ class VulkanProgram:
     def _upload(self, uploads: Sequence[Upload]) -> None:
         with ExitStack() as stack:
             dispatches = [dispatch for x in uploads for dispatch in x.stage.dispatches]
-            batch = stack.enter_context(closing(Batch(self._binder, dispatches)))
+            batch = Batch(self._binder, dispatches)
+            sets = stack.enter_context(closing(DescriptorSets(self._binder.device)))
             params, targets = Buffer(batch.params.size), _targets(uploads)
             poison = Buffer(max(x.nbytes for x in targets) * self._poison)
             staging = [
@@ -135,7 +139,7 @@ class VulkanProgram:
             commands.discard(targets)
             if self._poison:
                 commands.poison(poison, targets)
-            for bound in batch.bind(params):
+            for bound in batch.bind(params, sets):
                 commands.dispatch(bound)
             commands.run()
 
@@ -144,8 +148,9 @@ class VulkanProgram:
         params = self.slots.mapped("params", batch.params.size, Use.UPLOAD)
         if self.slots.stale:
             _close_all(self._plans)
+            self._sets.close()
             self.slots.allocate()
-        bound = iter(batch.bind(params))
+        bound = iter(batch.bind(params, self._sets))
         stages = _by_stage(schedule.stages, bound)
         commands, commit = Commands(self._queue, self.slots.shared), None
         for _, dispatches in stages:
@@ -161,7 +166,7 @@ class VulkanProgram:
             status[0] = 0
         inputs = [(position, x.mapped()) for position, x in schedule.inputs.items()]
         outputs = [x.mapped() for x in schedule.outputs]
-        return Plan(inputs, outputs, stages, batch, params, status, commands, commit)
+        return Plan(inputs, outputs, stages, params, batch.params, status, commands, commit)
 
     def _load(self, arguments: Arguments) -> Plan:
         """Find or make the plan for these arguments, and stage them."""
@@ -177,7 +182,7 @@ class VulkanProgram:
                 self._plans.popitem(last=False)[1].close()
         if plan is not self._last:
             self._plans.move_to_end(key)
-            plan.params.mapped[: plan.batch.params.size] = plan.batch.params
+            plan.params.mapped[: plan.values.size] = plan.values
             self._last = plan
         for position, staging in plan.inputs:
             staging[...] = arguments[position]

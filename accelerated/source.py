@@ -1,7 +1,7 @@
 """The GLSL text of a kernel: a generated preamble, then a shader file with its includes."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,17 +65,8 @@ class Sources:
             paths |= replacements
         self._texts = {name: x.read_text("utf-8-sig", "replace") for name, x in paths.items()}
 
-    def _expand(self, name: str, within: tuple[str, ...] = ()) -> str:
-        """A file with its includes in place."""
-        if name not in self._texts or name in within:
-            raise ShaderError(f"{within[-1]}: {name} does not exist, or includes itself")
-        text = self._texts[name]
-
-        def include(match: re.Match[str]) -> str:
-            line = text.count("\n", 0, match.start()) + 2
-            return f'{self._expand(match[1], (*within, name))}\n#line {line} "{name}"'
-
-        return f'#line 1 "{name}"\n' + re.sub(r'(?m)^[ \t]*#include "(.+)".*', include, text)
+    def _expand(self, name: str) -> str:
+        return expand(self._texts.get, name)
 
     def text(self, kernel: Kernel, params: Mapping[str, Any]) -> str:
         macros = {
@@ -100,6 +91,19 @@ class Sources:
             parts.append(re.sub(r"\bX_", f"{port.name}_", self._expand("tensor.glsl")))
             binding += len(port.storages)
         return "\n".join([*parts, self._expand(f"{kernel.shader}.comp")])
+
+
+def expand(read: Callable[[str], str | None], name: str, within: tuple[str, ...] = ()) -> str:
+    """A file with its includes in place."""
+    text = read(name)
+    if text is None or name in within:
+        raise ShaderError(f"{within[-1]}: {name} does not exist, or includes itself")
+
+    def include(match: re.Match[str]) -> str:
+        line = text.count("\n", 0, match.start()) + 2
+        return f'{expand(read, match[1], (*within, name))}\n#line {line} "{name}"'
+
+    return f'#line 1 "{name}"\n' + re.sub(r'(?m)^[ \t]*#include "(.+)".*', include, text)
 
 
 def _shader_files(folder: Path) -> list[Path]:

@@ -9,6 +9,7 @@ from tables import counting, rows
 
 from texeltwin.accelerated.binding import Batch
 from texeltwin.accelerated.commands import Commands, Queue
+from texeltwin.accelerated.descriptors import DescriptorSets
 from texeltwin.accelerated.memory import IMAGE_FORMATS, Buffer, Heap, Image, Use
 from texeltwin.accelerated.schedule import Scheduler
 from texeltwin.accelerated.slots import Slots
@@ -87,13 +88,13 @@ class Bench:
             Step(self.scheduler, ""),
         )
         step.copy(*((tensor, staging) if array is None else (staging, tensor)))
-        batch = self.keep(Batch(self.binder, step.dispatches))
+        batch = Batch(self.binder, step.dispatches)
         params = Buffer(batch.params.size)
         self.keep(Heap(self.device, Use.HOST, [params, staging.resource]))
         params.mapped[:] = batch.params
         staging.mapped()[...] = 0 if array is None else array
         commands = Commands(self.queue, [] if array is None else [tensor.resource])
-        commands.dispatch(*batch.bind(params))
+        commands.dispatch(*batch.bind(params, self.keep(DescriptorSets(self.device))))
         commands.run()
         return staging.mapped().copy()
 

@@ -10,6 +10,8 @@ from texeltwin.accelerated.step import Step
 from texeltwin.accelerated.tile_cost import nanoseconds
 from texeltwin.accelerated.tiles import Product, Tile, cooperative_tiles, plain_tiles, settings
 
+_FACTORS = {"x", "other", "weight"}
+
 
 @functools.cache
 def families(
@@ -47,12 +49,8 @@ def dispatch_product(
     params: Mapping[str, Any],
     **defines: Any,
 ) -> None:
-    device = (
-        step.limits,
-        step.max_workgroup,
-        step.scheduler.subgroup,
-        inputs["x"].tensor.dtype == "float16",
-    )
+    halves = all(inputs[name].tensor.dtype == "float16" for name in inputs.keys() & _FACTORS)
+    device = (step.limits, step.max_workgroup, step.scheduler.subgroup, halves)
     family = step.choose("family", families(*device), lambda: ())
     tile = step.choose("tile", family, lambda: _best(product, *device, step.scheduler.is_cpu))
     # A generic kernel also loops over its tile.
