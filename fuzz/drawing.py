@@ -6,6 +6,7 @@ to be loaded, so that one seed would not give the same cases in every worker.
 """
 
 import contextlib
+import random
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,10 +17,11 @@ from hypothesis.database import ExampleDatabase, InMemoryExampleDatabase
 from hypothesis.errors import Flaky
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.strategies import Focus, draw_case
+from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case
 
 # More than any case draws.
 ENTROPY_BYTES = 4096
+_ATTEMPTS = 20
 
 
 class Recipe(NamedTuple):
@@ -38,8 +40,12 @@ class _OutOfTime(BaseException):
 
 
 class Drawer:
-    def __init__(self, ops: Sequence[str]) -> None:
-        self._ops = ops
+    """`build` is called as `draw_case` is."""
+
+    def __init__(
+        self, ops: Sequence[str] = ALL_OPS, build: Callable[..., Case] = draw_case
+    ) -> None:
+        self._ops, self._build = ops, build
         self._focus: Focus | None = None
         self._drawn: list[Case] = []
         self._draw = self._test(self._drawn.append, None).hypothesis.fuzz_one_input  # type: ignore[attr-defined]
@@ -49,7 +55,7 @@ class Drawer:
     ) -> Callable[[], None]:
         @st.composite
         def cases(draw: st.DrawFn) -> Case:
-            return draw_case(draw, self._ops, self._focus)
+            return self._build(draw, self._ops, self._focus)
 
         @settings(
             database=database,
@@ -70,6 +76,15 @@ class Drawer:
         self._focus = recipe.focus
         self._draw(recipe.entropy)
         return self._drawn.pop()
+
+    def fresh(self, rng: random.Random, focus: Focus | None = None) -> tuple[Recipe, Case] | None:
+        """A new case, unless `build` rejects several in a row."""
+        self._focus = focus
+        for _ in range(_ATTEMPTS):
+            self._draw(entropy := rng.randbytes(ENTROPY_BYTES))
+            if self._drawn:
+                return Recipe(entropy, focus), self._drawn.pop()
+        return None
 
     def shrink(self, recipe: Recipe, still_fails: Callable[[Case], bool], seconds: float) -> None:
         """Call `still_fails` on ever simpler cases, for about that long at most."""

@@ -10,21 +10,27 @@ if TYPE_CHECKING:
     from texeltwin.formats.torch_export import from_torch as from_torch
     from texeltwin.fuzz.check import check as check
     from texeltwin.fuzz.check_layout import check_layout as check_layout
+    from texeltwin.fuzz.check_shader import check_shader as check_shader
     from texeltwin.fuzz.mismatch import Mismatch as Mismatch
+    from texeltwin.fuzz.shader_binding import Binding as Binding
+    from texeltwin.fuzz.shader_binding import whcn as whcn
     from texeltwin.reference import Error as Error
     from texeltwin.reference import Graph as Graph
 
 # Imported on first use, so that the command line starts without NumPy, Vulkan or PyTorch.
 _HOMES = {
+    "Binding": "fuzz.shader_binding",
     "Error": "reference",
     "Graph": "reference",
     "Mismatch": "fuzz.mismatch",
     "Model": "backends.model",
     "check": "fuzz.check",
     "check_layout": "fuzz.check_layout",
+    "check_shader": "fuzz.check_shader",
     "compile": "backends.model",
     "from_torch": "formats.torch_export",
     "load": "formats.load",
+    "whcn": "fuzz.shader_binding",
 }
 __all__ = list(_HOMES)
 

@@ -1,0 +1,170 @@
+"""Holds a user's shader to one of our ops or to their function (docs/testing-your-shader.md)."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from texeltwin.accelerated.launch import load_spirv
+from texeltwin.accelerated.spirv import reflect
+from texeltwin.backends.registry import Target
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.data import KINDS
+from texeltwin.fuzz.drawing import Drawer
+from texeltwin.fuzz.findings import Tally, Verdict
+from texeltwin.fuzz.mismatch import Mismatch
+from texeltwin.fuzz.reduce import Smallest
+from texeltwin.fuzz.shader_binding import Binding
+from texeltwin.fuzz.shader_cases import Function, ShaderCases
+from texeltwin.fuzz.shader_worker import ShaderWorker
+from texeltwin.fuzz.worker import TIMEOUT
+from texeltwin.reference.dtypes import DTYPES, Array, Scalar, Shape, widen
+from texeltwin.reference.errors import Error, ShaderError, require
+from texeltwin.reference.estimate import Estimate
+from texeltwin.reference.layout import DEFAULT_AXIS_MAP
+from texeltwin.reference.op import Meta, Op
+from texeltwin.reference.ops import OPS
+
+# A user's bound is asked to cover only ordinary numbers.
+_TAME = ("whole", "signed", "unit", "ties")
+_NEEDS_BOUND = "With no `bound`, only storing the result may round. Give one if the shader does."
+
+
+@contextlib.contextmanager
+def _declared(op: str | Function, bound: Function | None, dtype: str) -> Iterator[str]:
+    """The op's name. A function is an op while this lasts, so that the judge can evaluate it."""
+    if not callable(op):
+        require(op in OPS, f"unknown op {op!r}: `texeltwin ops` lists them all")
+        require(bound is None, f"{op} has a bound of its own")
+        yield op
+        return
+
+    def shape(*operands: Any, **attrs: Any) -> Meta:
+        ones = (widen(np.ones(*x)) if isinstance(x, Meta) else x for x in operands)
+        with np.errstate(all="ignore"):
+            return Meta(np.shape(op(*ones, **attrs)), dtype)
+
+    def error(result: Array, *operands: Estimate | None, **attrs: Any) -> Array:
+        allowed = bound(result, *(x and x.value for x in operands), **attrs) if bound else 0.0
+        return np.broadcast_to(np.abs(allowed), result.shape)
+
+    name = f"your {getattr(op, '__name__', 'function')}"
+    OPS[name] = Op(name, DTYPES, shape, lambda *x, **attrs: widen(op(*x, **attrs)), error)
+    try:
+        yield name
+    finally:
+        del OPS[name]
+
+
+def _check_signature(op: str, operands: int, attrs: Mapping[str, Any] | Function) -> None:
+    signature = inspect.signature(OPS[op].shape)
+    try:
+        bind = signature.bind_partial if callable(attrs) else signature.bind
+        bind(*range(operands), **({} if callable(attrs) else attrs))
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise Error(f"inputs and attrs do not suit {op}({names}): {error}") from None
+
+
+def _search(
+    cases: ShaderCases, worker: ShaderWorker, examples: int, seed: int, shrink_seconds: float
+) -> tuple[Tally, Smallest | None]:
+    def judge(case: Case) -> Verdict:
+        return worker.judge_launch(case, cases.launch(case)[0])
+
+    drawer, rng, tally = Drawer(build=cases.draw), random.Random(seed), Tally()
+    for recipe, case in filter(None, (drawer.fresh(rng) for _ in range(examples))):
+        verdict = judge(case)
+        tally += verdict.tally
+        if verdict.finding:
+            smallest = Smallest(case, verdict, judge)
+            drawer.shrink(recipe, smallest.still_fails, shrink_seconds)
+            return tally, smallest
+    require(tally.graphs, f"no valid case could be drawn: {cases.rejected}")
+    require(tally.elements > tally.unjudged, "no element could be judged")
+    return tally, None
+
+
+def check_shader(
+    path: str | Path,
+    op: str | Function,
+    *,
+    output: str | Binding,
+    inputs: Sequence[str | Binding | Scalar | None] = (),
+    params: Function = lambda *layouts, **attrs: {},
+    grid: Function | None = None,
+    shapes: Function | st.SearchStrategy[Any] | None = None,
+    ranks: Sequence[int] = (1, 2, 3, 4),
+    attrs: Mapping[str, Any] | Function | None = None,
+    bound: Function | None = None,
+    data: Sequence[str] | Function | None = None,
+    dtype: str = "float32",
+    packed_dims: Sequence[int] = (0, 1, 2),
+    axis_maps: Sequence[Shape] = (DEFAULT_AXIS_MAP,),
+    workgroups: Sequence[Shape] = ((4, 4, 4), (8, 8, 1), (64, 1, 1), (1, 1, 1)),
+    resize: bool = True,
+    zero_padding: bool = False,
+    include: Sequence[str | Path] = (),
+    defines: Mapping[str, object] = {},
+    examples: int = 200,
+    seed: int = 0,
+    device: int | str | None = None,
+    validate: bool = False,
+    shrink_seconds: float = 8,
+    timeout: float = TIMEOUT,
+) -> Tally:
+    """Run a GLSL or SPIR-V compute shader on generated cases, and raise Mismatch if it is wrong.
+
+    `output` and `inputs` name its tensors, the inputs in the order of the op's operands. `params`
+    and `grid` take the output's Layout, the inputs' Layouts and the attributes. The first gives the
+    uniforms, push constants and specialization constants by name, and the second the invocations.
+    """
+    __tracebackhide__ = True  # For pytest.
+    require(examples > 0, "examples must be at least 1")
+    require(not isinstance(inputs, str), "inputs must be a list of names")
+    require(callable(params), "params must be a function of the output's and inputs' layouts")
+    spirv = load_spirv(Path(path), list(map(Path, include)), defines)
+    try:
+        interface = reflect(spirv)
+    except ShaderError as error:
+        raise ShaderError(f"{path}: {error}") from None
+    result = output if isinstance(output, Binding) else Binding(output)
+    exact, attrs = callable(op) and not bound, attrs or {}
+    if data is None:
+        data = ("whole",) if exact else _TAME if callable(op) else KINDS
+    with _declared(op, bound, result.dtype or dtype) as name:
+        _check_signature(name, len(inputs), attrs)
+        cases = ShaderCases(
+            name=Path(path).name,
+            spirv=spirv,
+            interface=interface,
+            op=name,
+            output=result,
+            operands=[Binding(x) if isinstance(x, str) else x for x in inputs],
+            params=params,
+            grid=grid,
+            shapes=shapes,
+            ranks=ranks,
+            attrs=attrs,
+            data=data,
+            dtype=dtype,
+            packed_dims=packed_dims,
+            axis_maps=axis_maps,
+            workgroups=workgroups,
+            resize=resize,
+            zero_padding=zero_padding,
+        )
+        with ShaderWorker(Target(device=device, validate=validate), timeout) as worker:
+            tally, smallest = _search(cases, worker, examples, seed, shrink_seconds)
+        if smallest is None:
+            return tally
+        case, finding = smallest.case, smallest.verdict.finding
+        assert finding
+        details = [cases.launch(case)[1]]
+        details += [_NEEDS_BOUND] * (exact and finding.kind == "wrong value")
+        raise Mismatch(finding, *details, case=case)
