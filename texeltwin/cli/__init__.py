@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from texeltwin.cli import check, devices, fuzz, ops, profile, replay
+from texeltwin.cli import check, devices, fuzz, layout, ops, profile, replay
 from texeltwin.cli.common import Status
 
 app = typer.Typer(
@@ -15,7 +15,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fuzz.fuzz, replay.replay, check.check, profile.profile, ops.ops, devices.devices):
+for command in (
+    fuzz.fuzz,
+    replay.replay,
+    check.check,
+    profile.profile,
+    layout.layout,
+    ops.ops,
+    devices.devices,
+):
     app.command()(command)
 
 
