@@ -4,12 +4,12 @@ import threading
 from pathlib import Path
 from typing import Any, Self
 
-from texeltwin.backends.registry import Target, open_backend
+from texeltwin.backends.registry import resolve
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import Error
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import as_arguments
-from texeltwin.reference.protocol import Options, Program
+from texeltwin.reference.protocol import Backend, Options, Program
 from texeltwin.reference.rewrite import in_precision
 
 
@@ -53,7 +53,7 @@ class Model:
 
 def compile(  # noqa: A001
     graph: Graph,
-    backend: str = "vulkan",
+    backend: str | Backend = "vulkan",
     *,
     precision: str | None = None,
     storage: str | None = None,
@@ -67,5 +67,5 @@ def compile(  # noqa: A001
     options = Options(storage=storage, packed_dim=packed_dim)
     runnable = in_precision(graph, precision)
     runnable.bounds  # noqa: B018  Validates it, so that every backend refuses the same graphs.
-    opened = open_backend(Target(backend, device, Path(shaders) if shaders else None))
+    opened = resolve(backend, device, Path(shaders) if shaders else None)
     return Model(graph, opened.compile(runnable, options), opened.description)

@@ -1,12 +1,22 @@
 """Backends by name."""
 
 import functools
+import os
+import pkgutil
+import sys
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from texeltwin.backends.reference import ReferenceBackend
+from texeltwin.backends.support import Guarded
 from texeltwin.reference.errors import Error
 from texeltwin.reference.protocol import Backend
+
+ENTRY_POINTS = "texeltwin.backends"
+# After an ExecuTorch backend's name. Being part of the name, it works wherever a name does.
+EXPORT = "+export"
+_EXECUTORCH = {f"executorch-{x}": x for x in ("portable", "vulkan", "xnnpack")}
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,31 @@ class Target:
     # A folder whose files replace the built-in shaders of the same name.
     shaders: Path | None = None
     validate: bool = False
+
+
+def executorch_runtime(name: str) -> tuple[str, bool] | None:
+    """For an ExecuTorch backend, which runtime it is and whether to go through the exporter."""
+    runtime = _EXECUTORCH.get(name.removesuffix(EXPORT))
+    return (runtime, name.endswith(EXPORT)) if runtime else None
+
+
+def _foreign(name: str) -> Backend:
+    """From `module:object` or an entry point. The object is a backend, or makes one if called."""
+    installed = entry_points(group=ENTRY_POINTS)
+    if ":" not in name and name not in installed.names:
+        known = ", ".join(["vulkan", "reference", "torch", *_EXECUTORCH, *sorted(installed.names)])
+        raise Error(f"unknown backend {name!r}: choose {known}, or module:object")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # A console script does not look there.
+    try:
+        found = pkgutil.resolve_name(name) if ":" in name else installed[name].load()
+        is_maker = isinstance(found, type) or (callable(found) and not hasattr(found, "compile"))
+        backend: Backend = found() if is_maker else found
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"cannot open the backend {name!r}: {error!r}") from error
+    return backend
 
 
 @functools.cache
@@ -34,4 +69,17 @@ def open_backend(target: Target) -> Backend:
         from texeltwin.backends.torch import TorchBackend
 
         return TorchBackend()
-    raise Error(f"unknown backend {target.backend!r}: choose vulkan, reference or torch")
+    if which := executorch_runtime(target.backend):
+        from texeltwin.backends.executorch import ExecuTorchBackend
+
+        return Guarded(ExecuTorchBackend(*which))
+    return Guarded(_foreign(target.backend))
+
+
+def resolve(
+    backend: str | Backend, device: int | str | None = None, shaders: Path | None = None
+) -> Backend:
+    """A backend as users give it: by its name, or as their own object."""
+    if isinstance(backend, str):
+        return open_backend(Target(backend, device, shaders))
+    return Guarded(backend)

@@ -1,0 +1,86 @@
+"""What someone else's backend says that it can run."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from texeltwin.reference.dtypes import DTYPES
+from texeltwin.reference.errors import UnsupportedError, require
+from texeltwin.reference.graph import Graph
+from texeltwin.reference.inputs import Dim, Input
+from texeltwin.reference.op import Meta
+from texeltwin.reference.ops import OPS
+from texeltwin.reference.protocol import Backend, Options, Program
+
+
+@dataclass(frozen=True)
+class Support:
+    """A backend's `support` attribute. Nothing outside it is generated, or reaches the backend."""
+
+    ops: Collection[str] = tuple(OPS)
+    dtypes: Collection[str] = DTYPES
+    # One build that runs at several shapes.
+    resize: bool = True
+    # Tensors that last between runs.
+    state: bool = True
+    # Integers that are known only at run time, as inputs, nodes and attributes.
+    symbols: bool = True
+    # Tensors with no elements.
+    empty: bool = True
+    # Whether to draw storages, packings and `Options`. Most backends choose their own.
+    layouts: bool = False
+    # Of a generated graph. Bounds widen with each node whose result is not observed.
+    max_nodes: int = 4
+
+    def __post_init__(self) -> None:
+        for name, known in (("ops", OPS), ("dtypes", DTYPES)):
+            given = getattr(self, name)
+            require(given and not isinstance(given, str), f"{name} must be a list of names")
+            unknown = sorted(set(given).difference(known))
+            require(not unknown, f"unknown {name}: {', '.join(unknown)}")
+            # In a fixed order, so that a seed gives the same cases in every process.
+            object.__setattr__(self, name, tuple(x for x in known if x in given))
+        require(self.max_nodes > 0, "max_nodes must be at least 1")
+
+    def usable(self, ops: Collection[str]) -> tuple[str, ...]:
+        """Those of these ops that it has, in some dtype."""
+        kept = tuple(x for x in ops if x in self.ops and set(OPS[x].dtypes) & set(self.dtypes))
+        require(kept, f"the backend supports none of these ops, only: {', '.join(self.ops)}")
+        return kept
+
+    def lacks(self, graph: Graph) -> Iterator[str]:
+        yield from (x.op for x in graph.nodes if x.op in OPS and x.op not in self.ops)
+        tensors = [x for x in graph.bounds.values() if isinstance(x, Meta)]
+        yield from (x.dtype for x in tensors if x.dtype not in self.dtypes)
+        dims = (dim for x in graph.inputs if isinstance(x, Input) for dim in x.dims)
+        if not self.resize and any(isinstance(dim, Dim) for dim in dims):
+            yield "resizing"
+        if not self.state and graph.states:
+            yield "state"
+        if not self.symbols and len(tensors) < len(graph.bounds):
+            yield "symbolic integers"
+        if not self.empty and any(0 in x.shape for x in tensors):
+            yield "empty tensors"
+
+
+class Guarded:
+    """Someone else's backend, which declines what it has not said that it supports."""
+
+    def __init__(self, backend: Backend) -> None:
+        missing = [x for x in ("description", "compile", "close") if not hasattr(backend, x)]
+        require(not missing, f"{backend!r} is not a backend: it has no {', '.join(missing)}")
+        self.support: Support = getattr(backend, "support", Support())
+        require(isinstance(self.support, Support), "a backend's support must be a tt.Support")
+        self._backend, self.description = backend, str(backend.description)
+
+    def compile(self, graph: Graph, options: Options) -> Program:
+        if lacking := dict.fromkeys(self.support.lacks(graph)):
+            raise UnsupportedError(f"{self.description} does not support {', '.join(lacking)}")
+        return self._backend.compile(graph, options)
+
+    def close(self) -> None:
+        self._backend.close()
+
+
+def support_of(backend: Backend) -> Support | None:
+    """None for our own, which take every graph that the fuzzer can draw."""
+    return backend.support if isinstance(backend, Guarded) else None
