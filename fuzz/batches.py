@@ -1,19 +1,22 @@
 """A campaign's work: seeded batches of cases, each the same on whichever worker it runs."""
 
+import functools
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps
-from texeltwin.fuzz.drawing import ENTROPY_BYTES, Drawer, Recipe
+from texeltwin.fuzz.drawing import Drawer, Recipe
 from texeltwin.fuzz.findings import Tally, Verdict
+from texeltwin.fuzz.isolate import SmallestIsolated, isolated
 from texeltwin.fuzz.reduce import Smallest, size
-from texeltwin.fuzz.strategies import ALL_OPS, Focus
+from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case
 from texeltwin.fuzz.worker import TIMEOUT, Worker
+from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES, ceil_div
 from texeltwin.reference.ops import OPS
 
@@ -56,10 +59,12 @@ def combinations(ops: Iterable[str]) -> list[Focus]:
     ]
 
 
-def _schedule(campaign: Campaign) -> list[Focus]:
+def _schedule(seed: int, ops: Sequence[str], dtypes: Collection[str]) -> list[Focus]:
     """Every combination once, with the ops taking turns so that all of them come up early."""
-    rng = random.Random(campaign.seed)
-    by_op = [combinations([op]) for op in rng.sample(campaign.ops, len(campaign.ops))]
+    rng = random.Random(seed)
+    by_op = [
+        [x for x in combinations([op]) if x.dtype in dtypes] for op in rng.sample(ops, len(ops))
+    ]
     turns = itertools.zip_longest(*(rng.sample(x, len(x)) for x in by_op))
     return [focus for turn in turns for focus in turn if focus]
 
@@ -69,7 +74,10 @@ class Runner:
 
     def __init__(self, campaign: Campaign, worker: Worker, send: Send) -> None:
         self._campaign, self._worker, self._send = campaign, worker, send
-        self._drawer, self._schedule = Drawer(campaign.ops), _schedule(campaign)
+        support = worker.support
+        ops = support.usable(campaign.ops) if support else campaign.ops
+        self._drawer = Drawer(ops, functools.partial(draw_case, support=support))
+        self._schedule = _schedule(campaign.seed, ops, support.dtypes if support else DTYPES)
         self._deadline = time.monotonic() + (campaign.seconds or float("inf"))
         self._causes: set[str] = set()
         self._tally, self._told = Tally(), 0.0
@@ -82,10 +90,8 @@ class Runner:
             for number in range(batch * BATCH_SIZE, (batch + 1) * BATCH_SIZE):
                 if number == campaign.examples or time.monotonic() > self._deadline:
                     return
-                recipe = Recipe(
-                    rng.randbytes(ENTROPY_BYTES), self._schedule[number % len(self._schedule)]
-                )
-                yield recipe, self._drawer.draw(recipe)
+                if drawn := self._drawer.fresh(rng, self._schedule[number % len(self._schedule)]):
+                    yield drawn
 
     def run(self, first: int, step: int) -> None:
         """Every `step`-th batch from `first` on, until the campaign ends."""
@@ -113,6 +119,10 @@ class Runner:
         self._send({"tally": tally.plain()})
 
     def _found(self, recipe: Recipe, case: Case, verdict: Verdict) -> None:
+        # Our Vulkan twin names the guilty node itself.
+        black_box = self._campaign.target.backend != "vulkan"
+        if black_box:
+            case, verdict = isolated(case, verdict, self._worker.judge)
         assert verdict.finding
         cause = verdict.finding.cause
         self._send({"again": cause})
@@ -121,7 +131,7 @@ class Runner:
         self._causes.add(cause)
         self._report(case, verdict, intermittent=False)  # Before shrinking can be interrupted.
         budget = self._campaign.shrink_seconds
-        smallest = Smallest(case, verdict, self._worker.judge)
+        smallest = (SmallestIsolated if black_box else Smallest)(case, verdict, self._worker.judge)
         if budget and not smallest.still_fails(case):
             self._report(case, verdict, intermittent=True)
         elif budget:

@@ -1,7 +1,6 @@
 """Holds a user's shader to one of our ops or to their function (docs/testing-your-shader.md)."""
 
 import contextlib
-import inspect
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,7 +23,7 @@ from texeltwin.fuzz.shader_cases import Function, ShaderCases
 from texeltwin.fuzz.shader_worker import ShaderWorker
 from texeltwin.fuzz.worker import TIMEOUT
 from texeltwin.reference.dtypes import DTYPES, Array, Scalar, Shape, widen
-from texeltwin.reference.errors import Error, ShaderError, require
+from texeltwin.reference.errors import ShaderError, require
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP
 from texeltwin.reference.op import Meta, Op
@@ -59,16 +58,6 @@ def _declared(op: str | Function, bound: Function | None, dtype: str) -> Iterato
         yield name
     finally:
         del OPS[name]
-
-
-def _check_signature(op: str, operands: int, attrs: Mapping[str, Any] | Function) -> None:
-    signature = inspect.signature(OPS[op].shape)
-    try:
-        bind = signature.bind_partial if callable(attrs) else signature.bind
-        bind(*range(operands), **({} if callable(attrs) else attrs))
-    except TypeError as error:
-        names = ", ".join(signature.parameters)
-        raise Error(f"inputs and attrs do not suit {op}({names}): {error}") from None
 
 
 def _search(
@@ -138,7 +127,6 @@ def check_shader(
     if data is None:
         data = ("whole",) if exact else _TAME if callable(op) else KINDS
     with _declared(op, bound, result.dtype or dtype) as name:
-        _check_signature(name, len(inputs), attrs)
         cases = ShaderCases(
             name=Path(path).name,
             spirv=spirv,

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from texeltwin.backends.registry import Target
-from texeltwin.formats.case import SUFFIX
+from texeltwin.backends.registry import Target, executorch_runtime
+from texeltwin.formats.case import SUFFIX, load_case
 from texeltwin.fuzz.batches import Campaign, combinations
 from texeltwin.fuzz.findings import Finding, Tally
 from texeltwin.reference.files import write_atomically
@@ -44,12 +44,14 @@ class Results:
         self.findings: dict[str, Saved] = {}
         self.occurrences: Counter[str] = Counter()
         self.interrupted = False
-        self._start = time.monotonic()
+        # By cause, for ExecuTorch: its .pte, or None if eager PyTorch did not confirm it.
+        self.reports: dict[str, Path | None] = {}
+        self._start, self._end = time.monotonic(), 0.0
         self._earlier = set(out.glob(f"*{SUFFIX}"))
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._start
+        return (self._end or time.monotonic()) - self._start
 
     def receive(self, message: dict[str, Any]) -> None:
         if "tally" in message:
@@ -82,6 +84,21 @@ class Results:
         if known and known.path != path and known.path not in self._earlier:
             known.path.unlink(missing_ok=True)
 
+    def finish(self) -> None:
+        """Stop the clock. Beside each case that ExecuTorch fails, put a bug report's files."""
+        self._end = time.monotonic()
+        which = executorch_runtime(self.campaign.target.backend)
+        if not (which and self.findings):
+            return
+        from texeltwin.backends.executorch import ExecuTorchBackend
+        from texeltwin.fuzz.bug_report import write_report
+
+        backend = ExecuTorchBackend(*which)
+        for cause, saved in self.findings.items():
+            case, path = load_case(saved.path), saved.path.with_suffix(".pte")
+            confirmed = write_report(case, backend.serialize(case.graph), path)
+            self.reports[cause] = path if confirmed else None
+
     def unreached(self) -> list[str]:
         """The combinations of op, dtype, storage and packed dim that no result had."""
         names = (" ".join(map(str, focus)) for focus in combinations(self.campaign.ops))
@@ -97,6 +114,7 @@ class Results:
                 "nodes": saved.size[0],
                 "seconds": saved.seconds,
                 "case": str(saved.path),
+                "report": str(self.reports[cause]) if self.reports.get(cause) else None,
                 "replay": replay_command(saved.path, self.campaign.target),
             }
             for cause, saved in self.findings.items()

@@ -21,12 +21,22 @@ from texeltwin.reference.errors import Error, require
 from texeltwin.reference.graph import Graph, Node, Placement
 from texeltwin.reference.inputs import Input
 from texeltwin.reference.layout import Layout, ceil_div
+from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Options
 
 Function = Callable[..., Any]
 _MAX_NUMEL, _MAX_SIZE = 20_000, 65
 # Texels beyond the tensor. The simplest has some, so that a shrunk case still shows stray writes.
 _SPARES = (1, 0, 1, 2, 5)
+
+
+def _check_signature(node: Node) -> None:
+    signature = inspect.signature(OPS[node.op].shape)
+    try:
+        signature.bind(*node.inputs, **node.attrs)
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise Error(f"inputs and attrs do not suit {node.op}({names}): {error}") from None
 
 
 @dataclass
@@ -119,6 +129,7 @@ class ShaderCases:
             if not x.prepack
         }
         node = Node(self.op, operands, self.output.name, attrs)
+        _check_signature(node)
         graph = Graph(tuple(inputs), (node,), (node.output,), placements=placements)
         try:
             require(

@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from hypothesis import reject
 from hypothesis import strategies as st
 
 import texeltwin.fuzz.ops  # noqa: F401  Fills the registry.
+from texeltwin.backends.support import Support
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.sketch import GROWERS, MAX_NODES, WEIGHTS, Sketch
+from texeltwin.fuzz.sketch import GROWERS, MAX_NODES, WEIGHTS, Size, Sketch
+from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.graph import Graph, Placement, State
 from texeltwin.reference.inputs import Input
 from texeltwin.reference.op import Meta
@@ -29,6 +32,38 @@ class Focus(NamedTuple):
     dtype: str
     storage: str
     packed_dim: int
+
+
+class _Within(Sketch):
+    """Steers toward what a backend supports. Whatever still falls outside it is rejected."""
+
+    def __init__(self, draw: Callable[..., int], ops: Sequence[str], support: Support) -> None:
+        super().__init__(draw, frozenset(ops))
+        self.support = support
+        if not support.resize:
+            self.scenarios, self.metas = 1, self.metas[:1]
+
+    def allows(self, op: str, nodes: int = 2) -> bool:
+        return super().allows(op, nodes) and len(self.nodes) + nodes <= self.support.max_nodes
+
+    def size(self, most: int = 300, least: int = 0, fixed: bool = False) -> Size:
+        return super().size(most, least if self.support.empty else max(least, 1), fixed)
+
+    def place(self, name: str, packed_dims: Sequence[int] = (0, 1, 2)) -> None:
+        if self.support.layouts:
+            super().place(name, packed_dims)
+
+    def dtype(self, dtypes: Sequence[str] = DTYPES) -> str:
+        return super().dtype([x for x in dtypes if x in self.support.dtypes] or dtypes)
+
+    def suits(self, graph: Graph) -> bool:
+        support = self.support
+        shapes = (x.shape for metas in self.metas for x in metas.values() if isinstance(x, Meta))
+        return (
+            sum(node.op in OPS for node in graph.nodes) <= support.max_nodes
+            and (support.empty or all(map(all, shapes)))
+            and not any(support.lacks(graph))
+        )
 
 
 @functools.cache
@@ -97,12 +132,12 @@ def _arguments(sketch: Sketch, scenario: int) -> Arguments:
     return arguments
 
 
-def _finish(sketch: Sketch) -> Case:
+def _finish(sketch: Sketch, state: bool, layouts: bool) -> Case:
     used = {name for node in sketch.nodes for name in node.inputs if node.op in OPS}
     outputs = [node.output for node in sketch.nodes if node.op in OPS and node.output not in used]
     if sketch.chance(20):
         outputs.append(sketch.pick([x.name for x in sketch.values if x.name not in sketch.hidden]))
-    states = _states(sketch)
+    states = _states(sketch) if state else []
     graph = Graph(
         tuple(sketch.inputs),
         tuple(sketch.nodes),
@@ -111,7 +146,7 @@ def _finish(sketch: Sketch) -> Case:
         tuple(states),
         sketch.placements,
     )
-    options = _options(sketch)
+    options = _options(sketch) if layouts else Options()
     sequence: Sequence[int | None] = (0,)
     if any(metas != sketch.metas[0] for metas in sketch.metas):
         sequence = sketch.pick(_SEQUENCES)
@@ -121,24 +156,27 @@ def _finish(sketch: Sketch) -> Case:
 
 
 def draw_case(
-    draw: Callable[..., int], ops: Sequence[str] = ALL_OPS, focus: Focus | None = None
+    draw: Callable[..., int],
+    ops: Sequence[str] = ALL_OPS,
+    focus: Focus | None = None,
+    support: Support | None = None,
 ) -> Case:
-    sketch, weighted = Sketch(draw, frozenset(ops)), _weighted(tuple(ops))
+    sketch = _Within(draw, ops, support) if support else Sketch(draw, frozenset(ops))
+    state, layouts = (support.state, support.layouts) if support else (True, True)
+    most = min(support.max_nodes - 2, MAX_NODES - 6) if support else MAX_NODES - 6
+    weighted = _weighted(tuple(ops))
     more = _one_more_op(sketch, weighted)
     # An op adds up to three nodes. The one that every case has comes last, so that it can meet
     # whatever the others make.
-    while len(sketch.nodes) <= MAX_NODES - 6 and draw(more):
+    while len(sketch.nodes) <= most and draw(more):
         pass
     sketch.is_last = True
     op = focus.op if focus and sketch.chance(99) else sketch.pick(weighted)
     dtype = focus.dtype if focus and op == focus.op else sketch.dtype(OPS[op].dtypes)
     result = GROWERS[op](sketch, op, dtype)
-    if focus and op == focus.op:
+    if focus and op == focus.op and layouts:
         sketch.placements[result.name] = Placement(focus.storage, focus.packed_dim)
-    return _finish(sketch)
-
-
-@st.composite
-def cases(draw: st.DrawFn, ops: Sequence[str] = ALL_OPS) -> Case:
-    """Valid graphs of 1 to 12 nodes of these ops, with layouts, data and a sequence of shapes."""
-    return draw_case(draw, ops)
+    case = _finish(sketch, state, layouts)
+    if isinstance(sketch, _Within) and not sketch.suits(case.graph):
+        reject()
+    return case

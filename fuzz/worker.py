@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any, ClassVar, Self
 
 from texeltwin.backends.registry import Target, open_backend
+from texeltwin.backends.support import Support, support_of
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.findings import Finding, Tally, Verdict
 from texeltwin.fuzz.judge import judge
@@ -21,6 +22,13 @@ from texeltwin.reference.protocol import Backend
 # For one case. With cold caches, compiling its pipelines takes a few seconds of this.
 TIMEOUT = 30.0
 _START_TIMEOUT = 120.0
+
+
+def _last_words(log: str) -> list[str]:
+    """The lines around the start of faulthandler's report, or else the last few."""
+    before, fatal, after = log.partition("Fatal Python error")
+    shown = 2 if fatal else 6
+    return [*before.strip().splitlines()[-shown:], *filter(None, (fatal + after).splitlines()[:6])]
 
 
 class Worker:
@@ -36,11 +44,14 @@ class Worker:
         "OPENBLAS_NUM_THREADS": "1",
     }
 
+    description: str
+    support: Support | None
+
     def __init__(self, target: Target, timeout: float = TIMEOUT) -> None:
         self._target, self._timeout = target, timeout
         self._process: subprocess.Popen[bytes] | None = None
         self._nodes = 0
-        self.description: str = self._start()
+        self.description, self.support = self._start()
 
     def _start(self) -> Any:
         ours, theirs = socket.socketpair()
@@ -55,11 +66,11 @@ class Worker:
                 stderr=self._log,
             )
         self._pipe = Connection(ours.detach())
-        self._pipe.send(self._target)
-        description = self._receive(max(self._timeout, _START_TIMEOUT))
-        if isinstance(description, Finding):
-            raise DeviceError(f"the backend {description.kind} as it opened: {description.message}")
-        return description
+        self._pipe.send((self._target, sys.path))
+        answer = self._receive(max(self._timeout, _START_TIMEOUT))
+        if isinstance(answer, Finding):
+            raise DeviceError(f"the backend {answer.kind} as it opened: {answer.message}")
+        return answer
 
     def _receive(self, timeout: float) -> Any:
         """The child's answer, or a Finding that says how it died."""
@@ -69,9 +80,9 @@ class Worker:
         except (EOFError, OSError):
             code = self._process.wait()
             self._log.seek(0)
-            said = self._log.read().decode(errors="replace").strip().splitlines()
+            said = _last_words(self._log.read().decode(errors="replace"))
             how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            answer = Finding("crashed", "\n  ".join([str(how), *said[-30:][:6]]))
+            answer = Finding("crashed", "\n  ".join([str(how), *said]))
         if answer is None:
             answer = Finding("hung", f"no answer within {timeout:g} s")
         if isinstance(answer, Finding | Error):
@@ -129,8 +140,10 @@ def serve(answer: Callable[[Any, Backend, Connection], object]) -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
     try:
-        backend = open_backend(pipe.recv())
-        pipe.send(backend.description)
+        target, paths = pipe.recv()
+        sys.path += [x for x in paths if x not in sys.path]  # A user's backend may be on one.
+        backend = open_backend(target)
+        pipe.send((backend.description, support_of(backend)))
         while True:
             pipe.send(answer(pipe.recv(), backend, pipe))
     except Error as error:

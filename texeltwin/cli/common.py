@@ -17,7 +17,13 @@ class Status(IntEnum):
     INTERRUPTED = 130
 
 
-BackendOption = Annotated[str, typer.Option(help="What to test: vulkan, reference or torch.")]
+BackendOption = Annotated[
+    str,
+    typer.Option(
+        help="What to test: vulkan, reference, torch, executorch-vulkan, executorch-xnnpack, "
+        "executorch-portable, module:object, or the name of an installed entry point."
+    ),
+]
 DeviceOption = Annotated[
     str | None, typer.Option(help="A number from `texeltwin devices`, or part of a device's name.")
 ]

@@ -3,6 +3,7 @@ import math
 import os
 import re
 import secrets
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -97,6 +98,11 @@ def _print_summary(results: "Results") -> None:
             + ", but did not repeat" * saved.intermittent
         )
         print(f"  {replay_command(saved.path, results.campaign.target)}")
+        if report := results.reports.get(cause):
+            runner = shlex.join(["python", str(report.with_name("run_finding.py")), str(report)])
+            print(f"  confirmed against eager PyTorch: {runner}")
+        elif cause in results.reports:
+            print("  not confirmed: eager PyTorch also misses the bounds, or cannot run it")
     tally, total = results.tally, len(combinations(results.campaign.ops))
     counts = f"{tally.graphs} graphs, {tally.nodes} nodes and {tally.executions} runs"
     print(f"\n{counts} in {results.seconds:.1f} s")
@@ -123,6 +129,9 @@ def fuzz(
         str, typer.Option("-n", "--workers", help="How many processes, or auto.")
     ] = "1",
     backend: BackendOption = "vulkan",
+    export: Annotated[
+        bool, typer.Option("--export", help="Go through ExecuTorch's exporter, to test it as well.")
+    ] = False,
     device: DeviceOption = None,
     shaders: ShadersOption = None,
     validate: ValidateOption = False,
@@ -139,7 +148,7 @@ def fuzz(
     json: JsonOption = None,
 ) -> None:
     """Generate graphs, run them on a backend, and check every result against the reference."""
-    from texeltwin.backends.registry import Target
+    from texeltwin.backends.registry import EXPORT, Target, executorch_runtime
     from texeltwin.fuzz import campaign
     from texeltwin.fuzz.batches import Campaign
     from texeltwin.fuzz.results import Results
@@ -151,6 +160,9 @@ def fuzz(
         workers == "auto" or (workers.isdecimal() and int(workers) > 0),
         "-n must be a count, or auto",
     )
+    if export:
+        require(executorch_runtime(backend), "--export needs an executorch backend")
+        backend = backend.removesuffix(EXPORT) + EXPORT
     settings = Campaign(
         seed=secrets.randbelow(2**31) if seed is None else seed,
         seconds=DEFAULT_SECONDS if seconds is None and examples is None else seconds,
@@ -166,6 +178,7 @@ def fuzz(
         campaign.run(
             results, (os.cpu_count() or 1) if workers == "auto" else int(workers), progress
         )
+    results.finish()
     _print_summary(results)
     write_json(json, results.plain())
     if results.findings or results.interrupted:

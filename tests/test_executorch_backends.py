@@ -1,0 +1,95 @@
+"""The ExecuTorch backends. Tests that run its runtime skip without the `executorch` wheel."""
+
+import importlib.util
+import random
+import runpy
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import texeltwin as tt
+from texeltwin.backends.executorch import ExecuTorchBackend
+from texeltwin.backends.torch_module import GraphModule
+from texeltwin.fuzz.bug_report import write_report
+from texeltwin.fuzz.drawing import Drawer
+from texeltwin.fuzz.strategies import draw_case
+from texeltwin.reference import Graph, Input, Node
+
+needs_wheel = pytest.mark.skipif(not importlib.util.find_spec("executorch"), reason="no executorch")
+pytestmark = pytest.mark.filterwarnings("ignore")
+X = np.array([[-1, 2, 3]], np.float32)
+
+
+def one(op, *numbers):
+    return Graph((Input("x", "float32", X.shape),), (Node(op, ("x", *numbers), "y"),), ("y",))
+
+
+def test_the_module_that_is_exported_computes_the_graph():
+    support = tt.Support(
+        dtypes=["float32", "int64", "bool"], state=False, symbols=False, max_nodes=1
+    )
+    ops = support.usable(set(support.ops) - {"dequantize"})
+    rng, checked = random.Random(0), set()
+    for op in sorted(ops):
+        drawer = Drawer([op], partial(draw_case, support=support))
+        for _, case in filter(None, (drawer.fresh(rng) for _ in range(4))):
+            # Tame floats, since this tests the module and not PyTorch's accuracy.
+            inputs = [
+                np.random.default_rng(0).uniform(0.1, 0.9, x.shape).astype(x.dtype)
+                if x.dtype.kind == "f"
+                else x
+                for x in case.steps[0]
+            ]
+            try:
+                (want, *_) = tt.compile(case.graph, "reference")(*inputs)
+                (got, *_) = GraphModule(case.graph)(*map(torch.tensor, inputs))
+            except (tt.DataError, NotImplementedError):
+                continue
+            assert got.numpy().dtype == want.dtype
+            np.testing.assert_allclose(got, want, 1e-3, 1e-3, err_msg=str(case.graph))
+            checked.add(op)
+    assert checked == set(ops)
+
+
+def test_without_the_wheel_the_error_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "executorch.runtime", None)
+    with pytest.raises(tt.Error, match=r"pip install 'texeltwin\[executorch\]'"):
+        ExecuTorchBackend("xnnpack", export=False)
+
+
+def test_a_report_is_written_only_if_eager_pytorch_confirms_it(tmp_path, monkeypatch):
+    case = tt.Case(one("mul", 2.0), tt.Options(), ([X],))
+    assert write_report(case, b"program", tmp_path / "a.pte")
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["a.npz", "a.pte", "run_finding.py"]
+    assert np.load(tmp_path / "a.npz")["run0_eager0"].tolist() == [[-2, 4, 6]]
+    assert "import texeltwin" not in (tmp_path / "run_finding.py").read_text()
+    monkeypatch.setattr(GraphModule, "forward", lambda self, x: (x,))
+    assert not write_report(case, b"program", tmp_path / "b.pte")
+    assert not (tmp_path / "b.pte").exists()
+
+
+@needs_wheel
+@pytest.mark.parametrize("name", ["xnnpack", "xnnpack+export", "portable"])
+def test_a_runtime_agrees_on_a_plain_graph(name):
+    assert tt.assert_agrees(one("mul", 2.0), X, backend=f"executorch-{name}").elements == 3
+
+
+@needs_wheel
+def test_a_build_without_the_vulkan_runtime_says_so():
+    from executorch.runtime import Runtime
+
+    if Runtime.get().backend_registry.is_available("VulkanBackend"):
+        pytest.skip("this build has it")
+    with pytest.raises(tt.Error, match="from source with -DEXECUTORCH_BUILD_VULKAN=ON"):
+        tt.compile(one("relu"), "executorch-vulkan")
+
+
+@needs_wheel
+@pytest.mark.parametrize(("written", "fails"), [("relu", False), ("abs", True)])
+def test_the_runner_tells_a_wrong_program_from_a_right_one(tmp_path, written, fails):
+    program = ExecuTorchBackend("xnnpack", export=False).serialize(one(written))
+    write_report(tt.Case(one("relu"), tt.Options(), ([X],)), program, tmp_path / "a.pte")
+    assert runpy.run_path(tmp_path / "run_finding.py")["main"](tmp_path / "a.pte") == fails

@@ -1,0 +1,168 @@
+"""Other people's backends: how they are named, what they are given, and how faults are blamed."""
+
+import itertools
+import os
+import random
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import find, given, settings
+from hypothesis import strategies as st
+from hypothesis.errors import Unsatisfiable
+
+import texeltwin as tt
+from texeltwin.backends.reference import ReferenceBackend
+from texeltwin.backends.registry import Target, open_backend
+from texeltwin.formats.case import load_case
+from texeltwin.fuzz import campaign
+from texeltwin.fuzz.batches import Campaign
+from texeltwin.fuzz.drawing import Drawer
+from texeltwin.fuzz.results import Results
+from texeltwin.fuzz.strategies import draw_case
+from texeltwin.reference import Graph, Input, Layout, Node
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+X = np.array([1, np.nan], np.float32)
+
+
+def chain(*ops):
+    nodes = tuple(Node(op, (f"t{i}",), f"t{i + 1}") for i, op in enumerate(ops))
+    return Graph((Input("t0", "float32", (2,)),), nodes, (nodes[-1].output,))
+
+
+class Declines(ReferenceBackend):
+    def compile(self, graph, options):
+        raise tt.UnsupportedError("not today")
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return __import__("tiny_runtime")
+
+
+def fuzzed(backend, out, **options):
+    results = Results(Campaign(0, target=Target(backend), **options), out)
+    campaign.run(results)
+    return results
+
+
+def test_a_campaign_blames_the_guilty_node_and_not_the_output(tiny, tmp_path):
+    results = fuzzed("tiny_runtime:Faulty", tmp_path, examples=300, shrink_seconds=0.5)
+    assert (results.tally.graphs, results.tally.unsupported) == (300, 0)
+    assert list(results.findings) == ["wrong value relu"]
+    case = load_case(results.findings["wrong value relu"].path)
+    assert [node.op for node in case.graph.nodes] == ["relu"]
+
+
+def test_the_assertion_names_the_guilty_node(tiny):
+    graph = chain("relu", "relu", "relu")
+    assert tt.assert_agrees(graph, X, backend=tiny.Tiny()).nodes == 3
+    with pytest.raises(tt.Mismatch, match=r"relu t1(.|\n)*t0 of shape \(2,\) = \[ 1., nan\]"):
+        tt.assert_agrees(graph, X, backend="tiny_runtime:Faulty")
+    with pytest.raises(tt.Error, match="dim 0 must be 2"):
+        tt.assert_agrees(graph, X[:1], backend=tiny.Tiny())
+
+
+def test_what_is_not_supported_is_never_a_pass(tiny, tmp_path):
+    with pytest.raises(tt.UnsupportedError, match="a tiny runtime does not support exp"):
+        tt.assert_agrees(chain("exp"), X, backend=tiny.Tiny())
+
+    @given(st.just(chain("exp")))
+    def declined(graph):
+        tt.assert_agrees(graph, X, backend=Declines())
+
+    with pytest.raises(Unsatisfiable):
+        declined()
+    tally = fuzzed(f"{__name__}:Declines", tmp_path, examples=5).tally
+    assert (tally.graphs, tally.unsupported) == (0, 5)
+
+
+def test_a_black_box_gets_short_graphs_of_all_that_it_supports_and_nothing_else():
+    ops = ("add", "cast", "convolution", "eq", "reshape")
+    flags = dict.fromkeys(("resize", "state", "symbols", "empty"), False)
+    support = tt.Support(ops, ["float16", "int32"], max_nodes=3, **flags)
+    drawer, rng = Drawer(ops, partial(draw_case, support=support)), random.Random(0)
+    cases = [drawer.fresh(rng)[1] for _ in range(150)]
+    tensors = [x for case in cases for x in case.graph.bounds.values()]
+    assert {node.op for case in cases for node in case.graph.nodes} == set(ops) - {"eq"}
+    assert {x.dtype for x in tensors} == {"float16", "int32"}
+    assert {len(case.graph.nodes) for case in cases} == {1, 2, 3}
+    assert all(all(x.shape) for x in tensors)
+    assert not any(len(x.steps) > 1 or x.graph.states or x.graph.placements for x in cases)
+
+
+def test_an_entry_point_names_a_backend(tiny, tmp_path, monkeypatch):
+    (info := tmp_path / "tiny-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: tiny\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[texeltwin.backends]\ntiny = tiny_runtime:Tiny\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with tt.compile(chain("relu"), "tiny") as model:
+        assert (model.device, model(-X)[0][0]) == ("a tiny runtime", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("metal", "unknown backend.*executorch-xnnpack.*module:object"),
+        ("no_such_module:Backend", "cannot open.*No module named"),
+        ("math:missing", "cannot open.*no attribute"),
+        ("math:pi", "not a backend: it has no description, compile, close"),
+    ],
+)
+def test_a_bad_backend_name(name, message):
+    with pytest.raises(tt.Error, match=message):
+        open_backend(Target(name))
+
+
+def test_bad_support(tiny):
+    with pytest.raises(tt.Error, match="unknown ops: conv"):
+        tt.Support(["conv"])
+    with pytest.raises(tt.Error, match="supports none of these ops"):
+        tt.strategies.cases(tiny.Tiny(), ["exp"])
+
+
+@settings(max_examples=30)
+@given(tt.strategies.layouts(), st.data())
+def test_resizes_stay_in_the_allocation(layout, data):
+    for resized in data.draw(tt.strategies.resizes(layout)):
+        assert resized.capacity == layout.extents
+        assert resized.fits(layout.extents)
+
+
+def test_the_strategies_reach_awkward_cases_and_shrink():
+    assert find(tt.strategies.shapes(ranks=[1]), lambda shape: shape[0] > 4) == (5,)
+    graph = find(tt.strategies.graphs(ops=["exp", "neg"]), lambda x: x.nodes[-1].op == "exp")
+    assert len(graph.nodes) == 1
+
+    def regrows(layouts):
+        return any(a.numel < b.numel for a, b in itertools.pairwise(layouts))
+
+    assert len(find(tt.strategies.resizes(Layout((4, 5))), regrows)) == 2
+
+
+def run_pytest(*arguments):
+    command = [sys.executable, "-m", "pytest", "-p", "texeltwin.fuzz.plugin", "-q", *arguments]
+    environment = {k: x for k, x in os.environ.items() if not k.startswith("PYTEST_")}
+    return subprocess.run(command, cwd=EXAMPLES, env=environment, capture_output=True, text=True)
+
+
+def test_the_examples_pass_under_xdist():
+    result = run_pytest("-n2", ".")
+    assert "6 passed in" in result.stdout, result.stdout
+
+
+def test_a_missing_device_fails_and_does_not_skip():
+    result = run_pytest("test_shader.py", "--texeltwin-device", "no such card")
+    assert "2 errors" in result.stdout
+    assert "no device matches 'no such card'" in result.stdout
+
+
+def test_the_plugin_imports_nothing_heavy():
+    heavy = "{'numpy', 'hypothesis', 'torch', 'vulkan'}"
+    script = f"import sys, texeltwin.fuzz.plugin; sys.exit(bool({heavy} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
