@@ -41,6 +41,9 @@ class Device:
         self._memory_flags = [x.propertyFlags for x in self._memory.memoryTypes][
             : self._memory.memoryTypeCount
         ]
+        self.is_old_lavapipe = (
+            "llvmpipe" in self.adapter.name and self.adapter.properties.driverVersion >> 22 < 26
+        )
         self._queue_lock = threading.Lock()
         self.limits = self._read_limits()
 
@@ -105,9 +108,6 @@ class Device:
 
     def _read_limits(self) -> Limits:
         limits = self.properties
-        old_lavapipe = (
-            "llvmpipe" in self.adapter.name and self.adapter.properties.driverVersion >> 22 < 26
-        )
         cores = _TYPICAL_CORES.get(self.adapter.kind, 8)
         if "VK_NV_shader_sm_builtins" in self._extensions:
             cores = self._query("Properties", "ShaderSMBuiltinsPropertiesNV").shaderSMCount
@@ -121,7 +121,7 @@ class Device:
                 limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
             ),
             shared_bytes=limits.maxComputeSharedMemorySize,
-            loop_iterations=65535 if old_lavapipe else 2**31,
+            loop_iterations=65535 if self.is_old_lavapipe else 2**31,
             cores=cores,
             storage_8bit="storageBuffer8BitAccess" in self.features,
             storage_16bit="storageBuffer16BitAccess" in self.features,

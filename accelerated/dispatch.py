@@ -4,7 +4,7 @@ Shaders count dims from the end, so `.low.x` of an Index is the last dim (the wi
 """
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from texeltwin.accelerated.memory import Buffer
@@ -109,7 +109,7 @@ class Dispatch(NamedTuple):
     # Preprocessor macros, for what must be known when the shader is compiled.
     defines: tuple[tuple[str, int | str], ...]
     # The same at every shape, so that what varies in it can be learnt.
-    site: tuple[str, int]
+    site: Hashable
     specialized: bool
     # Where the shader reports bad data, if it can meet any.
     status: Buffer | None = None

@@ -15,8 +15,8 @@ from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
 
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 _DESCRIPTOR_BYTES = 24
-# Specialized pipelines kept after their last model closes. The generic ones are few, and all stay.
-_SPARE_PIPELINES = 128
+# How many pipelines to keep after their last model closes, besides the common ones, which all stay.
+_SPARE_PIPELINES = 32
 _MAX_DRIVER_CACHE_BYTES = 64 << 20
 
 
@@ -105,7 +105,7 @@ class Pipelines:
         self._device, self._sources = device, sources
         self._lock = threading.Lock()
         self._alive: weakref.WeakValueDictionary[Kernel, Pipeline] = weakref.WeakValueDictionary()
-        self._generic: dict[Kernel, Pipeline] = {}
+        self._common: dict[Kernel, Pipeline] = {}
         self._recent: OrderedDict[Kernel, Pipeline] = OrderedDict()
         self.created = self._saved = 0
         self._cache_key = f"pipelines {bytes(device.adapter.properties.pipelineCacheUUID).hex()}"
@@ -120,7 +120,7 @@ class Pipelines:
     def get(self, kernels: Sequence[Kernel], params: Sequence[Mapping[str, Any]]) -> list[Pipeline]:
         """`params` only tell the names and types of each kernel's parameters."""
         with self._lock:
-            found = [self._generic.get(kernel) or self._alive.get(kernel) for kernel in kernels]
+            found = [self._common.get(kernel) or self._alive.get(kernel) for kernel in kernels]
             missing = {k: p for k, p, pipeline in zip(kernels, params, found) if pipeline is None}
             made = {}
             if missing:
@@ -128,7 +128,7 @@ class Pipelines:
                     made = dict(zip(missing, pool.map(self._make, missing, missing.values())))
             for kernel, pipeline in made.items():
                 self._alive[kernel] = pipeline
-                (self._generic if kernel.constants is None else self._recent)[kernel] = pipeline
+                (self._common if kernel.is_common else self._recent)[kernel] = pipeline
                 if len(self._recent) > _SPARE_PIPELINES:
                     self._recent.popitem(last=False)
             self.created += len(made)

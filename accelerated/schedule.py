@@ -78,6 +78,11 @@ class Scheduler:
         self._constants: dict[Hashable, Tensor] = {}
         self._chains = list(chains(graph))
         self._images = {node.inputs[0] for node in graph.nodes if node.op in _IMAGE_OPS}
+        # Older lavapipes read a texture up to twice as fast as a buffer.
+        self._textures = self._images | {
+            x[-1].output for x in self._chains if x[0].op == "convolution"
+        }
+        self._texture_default = Placement("texture_3d") if device.is_old_lavapipe else ANYWHERE
         self._states = {
             s.name: self.constant(s.name, s.name, s.start.view, self.placement(s.name))
             for s in graph.states
@@ -87,6 +92,8 @@ class Scheduler:
         self._placed: dict[str, Placed] = {}
 
     def placement(self, name: str, default: Placement = ANYWHERE) -> Placement:
+        if name in self._textures:
+            default = self._texture_default
         options, place = self.options, self.graph.placements.get(name, default)
         if options.storage is None and options.packed_dim is None:
             return place

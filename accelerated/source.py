@@ -52,6 +52,11 @@ class Kernel(NamedTuple):
     # The optional features that it may use.
     features: tuple[tuple[str, int], ...]
 
+    @property
+    def is_common(self) -> bool:
+        """Whether it is one of the few hundred that all generic dispatches share."""
+        return self.constants is None and all(port.pages == 1 for port in self.ports)
+
 
 class Sources:
     """The shader files, with those in `overlay` taking the place of the built-in ones."""

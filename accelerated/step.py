@@ -4,7 +4,7 @@ A lowering turns one node into dispatches at the present shapes. It runs again f
 so there is no separate resize rule to go stale.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -127,12 +127,13 @@ class Step:
         *,
         loops: int = 0,
         failure: str = "",
+        site: Hashable = None,
         **defines: Any,
     ) -> None:
         """Run a shader that writes `y`.
 
         `loops` is how many iterations one invocation may make. `failure` is what the shader means
-        if it reports bad data.
+        if it reports bad data. Dispatches that name one `site` share a kernel.
         """
         if not workgroups:
             return
@@ -149,7 +150,7 @@ class Step:
             y = y._replace(padding=1)
         defines.setdefault("WORKGROUP", self.workgroup)
         scheduler.slots.keep([x.tensor.resource for x in inputs.values()], self.time)
-        site = (self.site, len(self.dispatches))
+        site = site or (self.site, len(self.dispatches))
         self.dispatches.append(
             Dispatch(
                 shader,

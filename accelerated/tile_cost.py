@@ -1,7 +1,7 @@
-"""A model of how long a GPU takes over a product with a given tile.
+"""A model of how long a device takes over a product with a given tile.
 
-Its weights are fitted to what `benchmarks/tiles.py` measured on an H200, to minimize both the error
-in log time and the time lost by choosing the tile that it ranks first.
+The GPU's weights are fitted to what `benchmarks/tiles.py` measured on an H200, to minimize both the
+error in log time and the time lost by choosing the tile that it ranks first.
 """
 
 import math
@@ -22,6 +22,8 @@ _WEIGHTS = {
         (0, 0.11, 0.19, 18.0), (300.0, 16.0, 0, 9.6), (0, 0.024, 0.12, 40.0, 3300.0),
     ),
 }  # fmt: skip
+# A large tile takes a CPU long to compile, which a small product would never earn back.
+_COMPILING = 6500
 _THREADS, _REGISTERS, _SHARED_BYTES = 2048, 65536, 200_000
 
 
@@ -52,3 +54,12 @@ def nanoseconds(tile: Tile, product: Product, cores: int) -> float:
     weights = _WEIGHTS["cooperative" if tile.side else "staged" if tile.turns else "direct"]
     throughput, latency, ending = (sum(map(operator.mul, *pair)) for pair in zip(terms, weights))
     return float(tile.passes(product) * math.hypot(throughput, latency) + ending)
+
+
+def cpu_cost(tile: Tile, product: Product) -> int:
+    """On lavapipe a vector takes as long to load, lane by lane, as two units of sums to update."""
+    units = tile.rows * tile.columns
+    running = (
+        tile.workgroups(product) * product.steps * (units + 2 * (tile.rows + 4 * tile.columns))
+    )
+    return running + _COMPILING * units

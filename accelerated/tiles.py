@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
 
 from texeltwin.reference.layout import ceil_div
 
 # A generic kernel has room for the largest of each.
-_MAX_ROWS, _MAX_VECTORS, _MAX_LEFT_LOADS, _MAX_RIGHT_LOADS = 8, 16, 8, 2
+_MAX_ROWS, _MAX_VECTORS, _MAX_LEFT_LOADS, _MAX_RIGHT_LOADS = 14, 56, 8, 2
 # Shared memory is taken from the L1 cache, so adding up slices claims no more than this for itself.
 _HANDING_VECTORS = 1024
 
@@ -71,7 +72,7 @@ class Tile(NamedTuple):
     def handful(self) -> int:
         """How many vectors each invocation hands over at a time, when slices add up."""
         room = max(self.staged_vectors, _HANDING_VECTORS) // self.workgroup
-        return min(self.rows * self.columns, 1 << room.bit_length() - 1)
+        return math.gcd(self.rows * self.columns, 1 << room.bit_length() - 1)
 
     @property
     def shared_bytes(self) -> int:
@@ -136,7 +137,9 @@ def _possible(tile: Tile, invocations: int, shared_bytes: int) -> bool:
 
 @functools.cache
 def plain_tiles(invocations: int, shared_bytes: int, staged: bool) -> tuple[Tile, ...]:
-    shapes = ((1, 1), (2, 1), (4, 1), (8, 1), (4, 2), (8, 2))[2 * staged :]
+    shapes = [(4, 1), (8, 1), (4, 2), (8, 2)] + (
+        [] if staged else [(1, 1), (2, 1), (7, 4), (14, 4)]
+    )
     tiles = (
         Tile(*shape, workgroup // (across * slices), across, slices, turns)
         for workgroup in sorted({min(invocations, size) for size in (128, 256)})

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from texeltwin.reference.dtypes import Array
-from texeltwin.reference.errors import Error
+from texeltwin.reference.errors import MALFORMED, Error
 from texeltwin.reference.graph import Graph, Node, Placement, State, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput, as_arguments
 from texeltwin.reference.layout import Layout
@@ -177,18 +177,5 @@ def load_case(source: Path | bytes) -> Case:
             return _read(archive)
     except (Error, OSError) as error:
         raise Error(f"cannot read {name}: {error}") from None
-    except (zipfile.BadZipFile, zlib.error, *_MALFORMED) as error:
+    except (zipfile.BadZipFile, zlib.error, *MALFORMED) as error:
         raise Error(f"{name} is damaged, or is not a saved case: {error!r}") from None
-
-
-# What well-formed JSON of the wrong structure, or a bad zip or array header, raises on the way.
-_MALFORMED = (
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    MemoryError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)

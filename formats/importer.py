@@ -14,7 +14,7 @@ from texeltwin.formats.aten.registry import Rule
 from texeltwin.formats.aten.symbolic import item, select_as_symint
 from texeltwin.formats.builder import Builder, Symbol, Tensor, scalar
 from texeltwin.reference.dtypes import DTYPES, Array
-from texeltwin.reference.errors import Error, UnsupportedError, require
+from texeltwin.reference.errors import MALFORMED, Error, UnsupportedError, require
 from texeltwin.reference.graph import Graph, check_limits
 from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.op import Meta
@@ -27,19 +27,6 @@ Declared = Meta | None
 UNKNOWN = -1
 # float32 stands for these. Each is given with the type that its bits are read as.
 _REPLACED = {"float64": "float64", "bfloat16": "uint16"}
-# What a rule, a zip or JSON raises when a damaged file hands it the wrong kind of thing.
-MALFORMED = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    MemoryError,
-    RuntimeError,
-    StopIteration,
-    TypeError,
-    ValueError,
-)
 
 
 def pick(items: Sequence[T], index: int, what: str) -> T:

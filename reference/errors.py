@@ -32,3 +32,18 @@ class DeviceLostError(DeviceError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise Error(message)
+
+
+# What a rule, a zip or JSON raises when a damaged file hands it the wrong kind of thing.
+MALFORMED = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)

@@ -16,6 +16,8 @@ Sum neutral() { return Sum(combiner == op_add_NUMBER ? T(0) : combiner == op_max
 
 #include "rows.glsl"
 
+const int NOWHERE = 1 << 30;
+
 // Places are compared as T. Positive floats are in the order of their bits.
 #if x_IS_FLOAT
 Sum as_sum(ivec4 places) { return intBitsToFloat(places + 0x800000); }
@@ -27,36 +29,41 @@ ivec4 as_places(Sum sum) { return ivec4(sum); }
 
 bool same(T a, T b) { return op_eq(a, b) || (is_nan(a) && is_nan(b)); }
 
-Sum measured(T4 values, T4 middle, Index index) {
-  if (op == op_add_NUMBER) return (values - middle) * (values - middle);
-  ivec4 places = inner(index, axis) + ivec4(0, 1, 2, 3) * lanes_reduced;
-  return mix(as_sum(ivec4(1 << 30)), as_sum(places), LANES(bvec4, same, values, middle));
-}
-
 void main() {
   Index start = row_start();
   int first = inner(start, chunk_axis) * chunk_steps;
   int end = min(first + chunk_steps, steps_end());
   int kept_lanes = lanes_reduced != 0 ? 1 : lanes_at(start);
-  Sum result = centre_read(start, kept_lanes);
-  if (lanes_reduced != 0) result = result.xxxx;
-  UNROLL for (int pass = centre_present() ? 1 : 0; pass <= measure; ++pass) {
-    if (pass == 1 && op != op_add_NUMBER) combiner = op_minimum_NUMBER;
-    Sum partial = neutral();
+  bool finds = measure != 0 && op != op_add_NUMBER, squares = measure != 0 && !finds;
+  Sum middle = centre_read(start, kept_lanes), partial, result;
+  if (lanes_reduced != 0) middle = middle.xxxx;
+  ivec4 places = ivec4(NOWHERE);
+  UNROLL for (int pass = int(squares && centre_present()); pass <= int(squares); ++pass) {
+    partial = neutral();
     for (int step = first + sharer(); step < end; step += sharers) {
       Index index = row_step(start, step);
       int count = lanes_at(index);
       T4 values = x_read(index, count);
-      if (pass == 1) values = measured(values, result, index);
-      partial = combine(partial, mix(neutral(), values, lanes_below(count)));
+      if (pass == 1) values = (values - middle) * (values - middle);
+      Sum next = combine(partial, mix(neutral(), values, lanes_below(count)));
+      if (finds) {
+        ivec4 here = mix(ivec4(NOWHERE), inner(index, axis) + ivec4(0, 1, 2, 3) * lanes_reduced, lanes_below(count));
+        places = mix(here, min(places, here), LANES(bvec4, same, next, partial));
+      }
+      partial = next;
     }
     result = across_row(partial);
 #if x_IS_FLOAT
-    float by = pass < measure ? row_size : divisor;
-    if (op == op_add_NUMBER && by != 1.0) result /= by;
+    float by = pass < int(squares) ? row_size : divisor;
+    if (by != 1.0) result /= by;
 #endif
+    if (!centre_present()) middle = result;
+  }
+  if (finds) {
+    combiner = op_minimum_NUMBER;
+    places = as_places(across_row(as_sum(mix(ivec4(NOWHERE), places, LANES(bvec4, same, partial, middle)))));
   }
   if (sharer() == 0 && row_number() < kept.total) {
-    y_store(y_address(start), kept_lanes, measure != 0 && op != op_add_NUMBER ? y_Texel(as_places(result)) : y_Texel(result));
+    y_store(y_address(start), kept_lanes, finds ? y_Texel(places) : y_Texel(result));
   }
 }

@@ -13,12 +13,20 @@ shared vec4 staged[SHARED_VECTORS];
 vec4 sums[MAX_TILE_VECTORS];
 vec4 lefts[MAX_TILE_ROWS];
 
+#if MAX_TILE_VECTORS > 16
+// Only a CPU is given such a tile, and would take long to compile an epilogue for each vector.
+#define ENDING [[dont_unroll]]
+vec4 totals[MAX_TILE_VECTORS];
+vec4 sum_at(int number) { return totals[number]; }
+#else
+#define ENDING UNROLL
 vec4 sum_at(int number) {
 #define GIVE(i) if (i < MAX_TILE_VECTORS && number == i) sum = sums[i % MAX_TILE_VECTORS];
   vec4 sum = vec4(0);
   EACH_OF_16(GIVE)
   return sum;
 }
+#endif
 
 void accumulate(int quad, mat4 rights) {
   UNROLL for (int i = 0; i < tile_rows; ++i) {
@@ -69,14 +77,17 @@ void main() {
   }
 #endif
 
+#if MAX_TILE_VECTORS > 16
+  UNROLL for (int i = 0; i < vectors; ++i) totals[i] = sums[i];
+#endif
   // The slices hand over `handful` vectors at a time, and each totals every slices-th of those.
-  UNROLL for (int first = 0; first < vectors; first += handful) {
+  ENDING for (int first = 0; first < vectors; first += handful) {
     if (slices > 1) {
       if (first > 0) barrier();
       UNROLL for (int i = 0; i < handful; ++i) staged[i * WORKGROUP + local] = sum_at(first + i);
       barrier();
     }
-    UNROLL for (int turn = 0; turn * slices < handful; ++turn) {
+    ENDING for (int turn = 0; turn * slices < handful; ++turn) {
       int place = turn * slices + slice, vector = first + place;
       int row = block.row + own_row + vector / tile_quads * down;
       int column = block.column + 4 * (own_quad + vector % tile_quads * across);

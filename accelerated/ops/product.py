@@ -4,10 +4,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from texeltwin.accelerated.dispatch import Access
+from texeltwin.accelerated.dispatch import Access, Choice
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.step import Step
-from texeltwin.accelerated.tile_cost import nanoseconds
+from texeltwin.accelerated.tile_cost import cpu_cost, nanoseconds
 from texeltwin.accelerated.tiles import Product, Tile, cooperative_tiles, plain_tiles, settings
 
 _FACTORS = {"x", "other", "weight"}
@@ -31,13 +31,16 @@ def _best(
     product: Product, limits: Limits, invocations: int, subgroup: int, halves: bool, is_cpu: bool
 ) -> Tile:
     if is_cpu:
-        return Tile(8 if product.rows >= 8 else 1, 1, min(128, invocations) // 8, 8, 1)
+        # Small workgroups waste the least at the edges, and a CPU gains nothing from large ones.
+        direct = plain_tiles(min(invocations, 16), limits.shared_bytes, staged=False)
+        return min((x for x in direct if x.slices == 1), key=lambda x: cpu_cost(x, product))
     tiles = [tile for family in families(limits, invocations, subgroup, halves) for tile in family]
     # Where it fills the device, this one was the fastest by a quarter, which the model misses.
     largest = Tile(4, 4, 2, 2, 1, 2, limits.cooperative, subgroup)
     if halves and largest in tiles and largest.workgroups(product) >= 4 * limits.cores:
         return largest
-    return min(tiles, key=lambda tile: nanoseconds(tile, product, limits.cores))
+    in_registers = (tile for tile in tiles if tile.rows * tile.columns <= 16)
+    return min(in_registers, key=lambda tile: nanoseconds(tile, product, limits.cores))
 
 
 def dispatch_product(
@@ -60,6 +63,19 @@ def dispatch_product(
     shape, macros = settings(tile, step.specialized, step.limits.shared_bytes)
     params = {**product._asdict(), **shape, **params}
     loops = per_pass * tile.passes(product)
+    site = None
+    if step.scheduler.is_cpu:
+        # It compiles slowly and divides quickly, so products with the same paths share a kernel.
+        paths = [(x.tensor.resource.storage, x.aligned, x.step) for x in (y, *inputs.values())]
+        site = (tile, *paths, *(x for x in params.values() if isinstance(x, bool | Choice)))
     step.dispatch(
-        shader, tile.workgroups(product), y, inputs, params, loops=loops, **macros, **defines
+        shader,
+        tile.workgroups(product),
+        y,
+        inputs,
+        params,
+        loops=loops,
+        site=site,
+        **macros,
+        **defines,
     )

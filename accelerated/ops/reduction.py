@@ -35,7 +35,7 @@ def _pass(
         "chunk_steps": length,
     } | settings
     inputs = {"x": x, "centre": centre or Tensor.literal(None, _wide(x))}
-    passes = 2 if params["measure"] and not centre else 1
+    passes = 2 if params["measure"] and op == "add" and not centre else 1
     return over_rows(
         step,
         "reduce",

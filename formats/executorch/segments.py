@@ -7,8 +7,8 @@ from pathlib import Path
 
 from texeltwin.formats.executorch.flat import Schema, span
 from texeltwin.formats.executorch.schemas import WEIGHTS, WEIGHTS_HEADER
-from texeltwin.formats.importer import MALFORMED, pick
-from texeltwin.reference.errors import Error, require
+from texeltwin.formats.importer import pick
+from texeltwin.reference.errors import MALFORMED, Error, require
 
 
 class Segmented:
