@@ -12,6 +12,7 @@ from texeltwin.accelerated.tensor import Literal, Tensor
 from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.interpreter import literal
 from texeltwin.reference.layout import MAX_RANK, ceil_div
+from texeltwin.shaders import VARIANT_MACROS
 
 # The shaders get these numbers under the same names, in capitals.
 STORAGE_CODES = {"absent": 0, "literal": 1, "buffer": 2, "texture_3d": 3, "texture_2d": 4}
@@ -120,8 +121,9 @@ class Dispatch(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The shader's file, with the functions that it was told to use."""
+        """The shader's file, with its variant and the functions that it was told to use."""
         chosen = [x.name for x in self.params.values() if type(x) is Choice and x.name != "none"]
+        chosen += [name.lower() for name, x in self.defines if x and name in VARIANT_MACROS]
         return f"{self.shader}.comp" + (f" ({', '.join(chosen)})" if chosen else "")
 
     def words(self) -> list[int]:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import texeltwin.shaders
 from texeltwin.accelerated.dispatch import STORAGE_CODES, Choice
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.errors import Error, ShaderError
 from texeltwin.reference.layout import ceil_div
+from texeltwin.shaders import BUILT_IN
 
-BUILT_IN = Path(texeltwin.shaders.__file__).parent
 # Every kernel has these two bindings, and then its tensors'.
 PARAMS_BINDING, STATUS_BINDING = 0, 1
 _INDEX = "Index(ivec4({}, {}, {}, {}), ivec4({}, {}, {}, {}))"

@@ -4,7 +4,7 @@ import random
 import re
 from typing import NamedTuple
 
-from texeltwin.accelerated.source import BUILT_IN
+from texeltwin.shaders import BUILT_IN
 
 _SWAPS = {
     " + ": " - ", " - ": " + ", " * ": " + ", " / ": " * ", " % ": " / ", " += ": " = ",

@@ -14,6 +14,7 @@ from texeltwin.formats.case import SUFFIX, load_case
 from texeltwin.fuzz.batches import Campaign, combinations
 from texeltwin.fuzz.findings import Finding, Tally
 from texeltwin.reference.files import write_atomically
+from texeltwin.shaders import BUILT_IN, VARIANT_MACROS
 
 
 def replay_command(path: Path, target: Target) -> str:
@@ -104,6 +105,20 @@ class Results:
         names = (" ".join(map(str, focus)) for focus in combinations(self.campaign.ops))
         return [name for name in names if f"op {name}" not in self.tally.coverage]
 
+    def unreached_shaders(self) -> list[str]:
+        """The shaders, and the variants of the tiled ones, that never ran."""
+        ran = [name for name in self.tally.coverage if name.startswith("shader ")]
+        files = sorted(path.name for path in BUILT_IN.glob("*.comp"))
+        wanted = [(x, "") for x in files] + [
+            (x, kind.lower()) for x in files if "tiled" in x for kind in VARIANT_MACROS
+        ]
+        missing = [
+            (x, kind)
+            for x, kind in wanted
+            if not any(f" {x}" in name and kind in name for name in ran)
+        ]
+        return [f"{x} {kind}".strip() for x, kind in missing]
+
     def plain(self) -> dict[str, Any]:
         findings = [
             {
@@ -130,4 +145,5 @@ class Results:
             "findings": findings,
             **self.tally.plain(),
             "unreached": self.unreached(),
+            "unreached_shaders": self.unreached_shaders(),
         }

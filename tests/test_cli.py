@@ -13,12 +13,12 @@ import psutil
 import pytest
 from graphs import texeltwin
 
-from texeltwin.accelerated.source import BUILT_IN
 from texeltwin.backends.registry import Target
 from texeltwin.cli import ops
 from texeltwin.cli.fuzz import parse_ops
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz.worker import Worker
+from texeltwin.shaders import BUILT_IN
 
 ROOT = Path(__file__).parent.parent
 CASE = ROOT / "tests/cases/avg_pool2d-divided-twice.case"

@@ -86,3 +86,9 @@ def test_specialized_tiles(vulkan, variant):
         {"x": x}, ("convolution", ["x", "w", None], conv_attrs(padding=(1, 0))), constants=constants
     )
     assert_right(vulkan, graph, [x], variants={"y0": variant})
+
+
+def test_adaptive_pooling_without_int64(vulkan):
+    x = whole(3, 11, 7)
+    graph = chain({"x": x}, ("adaptive_avg_pool2d", ["x"], {"size": (4, 5)}))
+    assert_right(vulkan, graph, [x], limits={"int64": 0})
