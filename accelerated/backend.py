@@ -49,6 +49,6 @@ class VulkanBackend:
             ]
             if wide:
                 raise UnsupportedError(f"{self.description} has no int64, which {wide[0]} needs")
-        program = VulkanProgram(graph, options, binder)
+        program = VulkanProgram(graph, options, binder, owner=self)
         self._programs.add(program)
         return program

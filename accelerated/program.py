@@ -17,7 +17,7 @@ from texeltwin.accelerated.schedule import Schedule, Scheduler, Stage, Upload
 from texeltwin.accelerated.slots import Slots
 from texeltwin.accelerated.timing import time_stages
 from texeltwin.reference.dtypes import Array
-from texeltwin.reference.errors import DataError, Error
+from texeltwin.reference.errors import DataError, Error, require
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import smaller_sizes
 from texeltwin.reference.protocol import Arguments, Command, Observation, Options, Timing
@@ -59,7 +59,8 @@ def _close_all(plans: "OrderedDict[Hashable, Plan]") -> None:
 
 
 class VulkanProgram:
-    def __init__(self, graph: Graph, options: Options, binder: Binder) -> None:
+    def __init__(self, graph: Graph, options: Options, binder: Binder, owner: object) -> None:
+        self._owner = owner  # Its device must not be collected while this is in use.
         self._graph, self._poison, self._binder = graph, options.poison, binder
         self._cleanup = ExitStack()
         self.close = weakref.finalize(self, self._cleanup.close)
@@ -170,11 +171,12 @@ class VulkanProgram:
 
     def _load(self, arguments: Arguments) -> Plan:
         """Find or make the plan for these arguments, and stage them."""
-        key = tuple([x if isinstance(x, int) else x.shape for x in arguments])
+        key: Hashable = tuple([x if isinstance(x, int) else x.shape for x in arguments])
         if self._read:
-            key += tuple([np.asarray(arguments[i]).tobytes() for i in self._read])  # type: ignore[misc]
+            key = (key, *[np.asarray(arguments[i]).tobytes() for i in self._read])
         plan = self._plans.get(key)
         if plan is None:
+            require(self.close.alive, "the model is closed")
             schedule = self._scheduler.schedule(self._graph.infer(arguments))
             self._upload_pending()
             plan = self._plans[key] = self._record(schedule)

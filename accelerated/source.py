@@ -9,7 +9,7 @@ from texeltwin.accelerated.dispatch import STORAGE_CODES, Choice
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.errors import Error, ShaderError
 from texeltwin.reference.layout import ceil_div
-from texeltwin.shaders import BUILT_IN
+from texeltwin.shaders import BUILT_IN, shader_files
 
 # Every kernel has these two bindings, and then its tensors'.
 PARAMS_BINDING, STATUS_BINDING = 0, 1
@@ -61,9 +61,9 @@ class Sources:
     """The shader files, with those in `overlay` taking the place of the built-in ones."""
 
     def __init__(self, overlay: Path | None = None) -> None:
-        paths = {path.name: path for path in _shader_files(BUILT_IN)}
+        paths = {path.name: path for path in shader_files(BUILT_IN)}
         if overlay is not None:
-            replacements = {path.name: path for path in _shader_files(overlay)}
+            replacements = {path.name: path for path in shader_files(overlay)}
             if not replacements.keys() & paths.keys():
                 raise Error(f"{overlay} holds no file named like a shader in {BUILT_IN}")
             paths |= replacements
@@ -108,10 +108,6 @@ def expand(read: Callable[[str], str | None], name: str, within: tuple[str, ...]
         return f'{expand(read, match[1], (*within, name))}\n#line {line} "{name}"'
 
     return f'#line 1 "{name}"\n' + re.sub(r'(?m)^[ \t]*#include "(.+)".*', include, text)
-
-
-def _shader_files(folder: Path) -> list[Path]:
-    return [*folder.glob("*.comp"), *folder.glob("*.glsl")]
 
 
 def _declare_port(port: Port, binding: int) -> Iterator[str]:

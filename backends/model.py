@@ -1,5 +1,6 @@
 """A compiled graph as users call it."""
 
+import os
 import threading
 from pathlib import Path
 from typing import Any, Self
@@ -20,12 +21,14 @@ class Model:
         self.device = device
         self._inputs, self._replaced = graph.inputs, graph.replaced_dtypes
         self._program: Program | None = program
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
 
     @property
     def program(self) -> Program:
         if self._program is None:
             raise Error("the model is closed")
+        if self._process != os.getpid():
+            raise Error("a model does not survive a fork: compile it again in this process")
         return self._program
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:

@@ -12,6 +12,7 @@ from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.support import Guarded
 from texeltwin.reference.errors import Error
 from texeltwin.reference.protocol import Backend
+from texeltwin.shaders import shader_files
 
 ENTRY_POINTS = "texeltwin.backends"
 # After an ExecuTorch backend's name. Being part of the name, it works wherever a name does.
@@ -56,9 +57,19 @@ def _foreign(name: str) -> Backend:
     return backend
 
 
-@functools.cache
 def open_backend(target: Target) -> Backend:
-    """The process's one backend for this target, so that models share a device and pipelines."""
+    """The process's one backend for this target, so that models share a device and pipelines.
+
+    An edited shader gets a new one, and so does a forked child, where an inherited device hangs.
+    """
+    overlay = (
+        tuple(path.read_bytes() for path in shader_files(target.shaders)) if target.shaders else ()
+    )
+    return _open(target, overlay, os.getpid())
+
+
+@functools.cache
+def _open(target: Target, _overlay: object, _process: int) -> Backend:
     if target.backend == "reference":
         return ReferenceBackend()
     if target.backend == "vulkan":

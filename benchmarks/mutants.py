@@ -4,7 +4,7 @@ import random
 import re
 from typing import NamedTuple
 
-from texeltwin.shaders import BUILT_IN
+from texeltwin.shaders import BUILT_IN, shader_files
 
 _SWAPS = {
     " + ": " - ", " - ": " + ", " * ": " + ", " / ": " * ", " % ": " / ", " += ": " = ",
@@ -42,7 +42,7 @@ class Mutant(NamedTuple):
 
 def all_mutants(skip=()):
     """One for every place in the shaders' statements where a rule applies."""
-    for path in sorted([*BUILT_IN.glob("*.comp"), *BUILT_IN.glob("*.glsl")]):
+    for path in shader_files(BUILT_IN):
         for number, line in enumerate([] if path.name in skip else path.read_text().split("\n"), 1):
             code = line.partition("//")[0]
             if code.lstrip().startswith(("#", "layout")):

@@ -22,6 +22,7 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge import judge
 from texeltwin.reference import Dim, Graph, Input, IntInput, Node, Options, State, Sym
 from texeltwin.reference.errors import DataError, ValidationError
+from texeltwin.shaders import BUILT_IN
 
 TWINS = pytest.mark.parametrize("backend", ["reference", "vulkan"])
 ROWS = Dim(1, 8, "rows")
@@ -287,3 +288,20 @@ def test_forced_fp16_keeps_the_callers_dtypes_and_finite_masks(backend):
     np.testing.assert_array_equal(
         got, np.array([0, -65504, np.float16(0.1)], "float32"), strict=True
     )
+
+
+def test_an_edited_shader_takes_effect_in_the_same_process(tmp_path):
+    x, text = whole(5), (BUILT_IN / "float_math.glsl").read_text()
+    graph = chain({"x": x}, ("neg", ["x"], {}))
+    for factor in (2, 3):
+        (tmp_path / "float_math.glsl").write_text(
+            text.replace("return -x;", f"return {factor} * x;")
+        )
+        np.testing.assert_array_equal(tt.compile(graph, shaders=tmp_path)(x)[0], factor * x)
+
+
+def test_a_model_inherited_through_a_fork_is_refused(monkeypatch):
+    with tt.compile(ADD) as model, monkeypatch.context() as child:
+        child.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(tt.Error, match="fork"):
+            model(whole(1, 3), whole(1, 3))
