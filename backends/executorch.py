@@ -85,7 +85,7 @@ class ExecuTorchBackend:
             from executorch.runtime import Runtime
         except ImportError as error:
             raise Error(
-                f"ExecuTorch cannot be imported ({error}): pip install 'texeltwin[executorch]'"
+                f"ExecuTorch cannot be imported ({error}): pip install executorch"
             ) from None
         self._runtime, self._name = Runtime.get(), runtime
         self._export = export or runtime not in _DELEGATES

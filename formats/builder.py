@@ -26,6 +26,8 @@ from texeltwin.reference.rewrite import pruned
 
 # Folding makes no constant larger than this, unless its operands were that large already.
 FOLD_LIMIT = 2**20
+# In all it makes 64 times that, and this many elements for each that it was given.
+_FOLDS_PER_ELEMENT = 16
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,7 @@ class Builder:
         self._results: dict[str, str] = {}
         self._overwritten: dict[str, Tensor] = {}
         self._folded_from: set[str] = set()
+        self._fold_room = 64 * FOLD_LIMIT
 
     def input(self, x: Input) -> Tensor:
         self._add_input(x, Meta(x.shape, x.dtype))
@@ -155,6 +158,7 @@ class Builder:
         """The graph keeps `array` itself, so the caller must not change it later."""
         name = self._fresh(name)
         self.constants[name] = array
+        self._fold_room += _FOLDS_PER_ELEMENT * self.constants[name].size
         self._metas[name] = Meta(array.shape, dtype_of(array))
         return self._tensor(name)
 
@@ -286,6 +290,7 @@ class Builder:
         if self._folds(node):
             self.constants[node.output] = evaluate(node, self._metas, self.constants)
             self._folded_from.update(node.needs)
+            self._fold_room -= self.constants[node.output].size
             return node.output
         if node.op in INTEGER_OPS or not self._varying.isdisjoint(node.needs):
             self._varying.add(node.output)
@@ -299,7 +304,9 @@ class Builder:
         if not all(name in self.constants for name in node.needs):
             return False
         held = sum(self.constants[name].size for name in node.needs)
-        return math.prod(self._metas[node.output].shape) <= max(held, FOLD_LIMIT)
+        return math.prod(self._metas[node.output].shape) <= min(
+            max(held, FOLD_LIMIT), self._fold_room
+        )
 
 
 def upper_bound(size: Size) -> int:

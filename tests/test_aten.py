@@ -297,3 +297,11 @@ def test_copy_offset_moves_whole_texels(backend):
     graph = build("etvk.copy_offset", x, [3, 2, 2], [1, 1, 2], [0, 2, 1], out)
     with tt.compile(graph, backend) as model:
         assert_gives(model, [x], want)
+
+
+def test_folding_has_a_total_budget():
+    b = Builder()
+    x = b.constant(np.zeros((), "int8")).op("expand", shape=(2**20,))
+    for _ in range(80):
+        x = x.op("flip", dims=(0,))
+    assert 0 < len(b.finish([x]).nodes) < 20

@@ -1,5 +1,6 @@
 """Campaigns and replays, through the command line."""
 
+import functools
 import json
 import os
 import shlex
@@ -115,7 +116,10 @@ def test_findings_come_back_from_workers(tmp_path):
 def test_ctrl_c_keeps_the_findings(tmp_path):
     shaders = overlay(tmp_path, "float_math.glsl", "return -x;", "return x;")
     options = ["--seconds", "300", "--ops", "neg", "--shaders", shaders, "--json", "r.json"]
-    process = subprocess.Popen([sys.executable, "-m", "texeltwin", "fuzz", *options], cwd=tmp_path)
+    # A test run that was started in the background would hand down an ignored SIGINT.
+    restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [sys.executable, "-m", "texeltwin", "fuzz", *options]
+    process = subprocess.Popen(command, cwd=tmp_path, preexec_fn=restore)
     while process.poll() is None and not list(tmp_path.glob("findings/*.case")):
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)

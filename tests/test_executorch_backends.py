@@ -56,7 +56,7 @@ def test_the_module_that_is_exported_computes_the_graph():
 
 def test_without_the_wheel_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "executorch.runtime", None)
-    with pytest.raises(tt.Error, match=r"pip install 'texeltwin\[executorch\]'"):
+    with pytest.raises(tt.Error, match="pip install executorch"):
         ExecuTorchBackend("xnnpack", export=False)
 
 

@@ -34,6 +34,8 @@ _ALIASES = {
     **dict.fromkeys(("sdpa", "scaled_dot_product_attention"), "attention"),
     **dict.fromkeys(("hardtanh", "relu6"), "clamp"),
     **dict.fromkeys(("embedding", "index"), "index_select"),
+    **dict.fromkeys(("batch_norm_legit_no_training", "batch_norm_legit"), "batch_norm"),
+    "group_norm": "layer_norm",
     "view": "reshape",
     "transpose": "permute",
     "pad": "constant_pad_nd",
@@ -50,7 +52,7 @@ def parse_ops(text: str) -> tuple[str, ...]:
     wanted = set()
     for word in re.findall(r"[^\s,;]+", text) or [text]:
         name = re.sub(
-            r"^(torch\.ops\.)?((aten|et_vk)(\.|::))?(_|native_)?|(_copy)?(\..*)?$", "", word.lower()
+            r"^(torch\.ops\.)?((aten|et_vk)(\.|::))?_?(native_)?|(_copy)?(\..*)?$", "", word.lower()
         )
         name = _ALIASES.get(name, name)
         if name not in OPS:
@@ -148,6 +150,13 @@ def fuzz(
     json: JsonOption = None,
 ) -> None:
     """Generate graphs, run them on a backend, and check every result against the reference."""
+    from platformdirs import user_cache_path
+
+    # Otherwise Hypothesis leaves a folder of its own wherever this is run.
+    os.environ.setdefault(
+        "HYPOTHESIS_STORAGE_DIRECTORY", str(user_cache_path("texeltwin") / "hypothesis")
+    )
+
     from texeltwin.backends.registry import EXPORT, Target, executorch_runtime
     from texeltwin.fuzz import campaign
     from texeltwin.fuzz.batches import Campaign
