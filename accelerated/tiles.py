@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from texeltwin.reference.layout import ceil_div
 
-# A generic kernel has room for the largest of each.
-_MAX_ROWS, _MAX_VECTORS, _MAX_LEFT_LOADS, _MAX_RIGHT_LOADS = 14, 56, 8, 2
+# What a generic kernel has room for. Lavapipe's compile time grows with each of its arrays.
+_MAX_ROWS, _MAX_VECTORS, _MAX_LEFT_LOADS, _MAX_RIGHT_LOADS = 8, 16, 8, 2
 # Shared memory is taken from the L1 cache, so adding up slices claims no more than this for itself.
 _HANDING_VECTORS = 1024
 
@@ -136,10 +136,12 @@ def _possible(tile: Tile, invocations: int, shared_bytes: int) -> bool:
 
 
 @functools.cache
-def plain_tiles(invocations: int, shared_bytes: int, staged: bool) -> tuple[Tile, ...]:
-    shapes = [(4, 1), (8, 1), (4, 2), (8, 2)] + (
-        [] if staged else [(1, 1), (2, 1), (7, 4), (14, 4)]
-    )
+def plain_tiles(
+    invocations: int, shared_bytes: int, staged: bool, specialized: bool
+) -> tuple[Tile, ...]:
+    shapes = [(4, 1), (8, 1), (4, 2), (8, 2)] + ([] if staged else [(1, 1), (2, 1)])
+    if specialized and not staged:
+        shapes += [(7, 4), (14, 4)]
     tiles = (
         Tile(*shape, workgroup // (across * slices), across, slices, turns)
         for workgroup in sorted({min(invocations, size) for size in (128, 256)})

@@ -63,7 +63,7 @@ def candidates(product, dtype, count):
     """(variant, tile) for each family's likely tiles, and for others to keep the model honest."""
     device = open_backend(Target()).device
     limits = device.limits
-    kinds = families(limits, limits.invocations, device.subgroup_size, dtype == "float16")
+    kinds = families(limits, limits.invocations, device.subgroup_size, dtype == "float16", True)
     for number, family in enumerate(kinds):
         ranked = sorted(
             range(len(family)), key=lambda i: nanoseconds(family[i], product, limits.cores)

@@ -15,10 +15,13 @@ _FACTORS = {"x", "other", "weight"}
 
 @functools.cache
 def families(
-    limits: Limits, invocations: int, subgroup: int, halves: bool
+    limits: Limits, invocations: int, subgroup: int, halves: bool, specialized: bool
 ) -> tuple[tuple[Tile, ...], ...]:
     """The direct tiles, the staged ones and, for fp16 operands, the cooperative ones."""
-    found = [plain_tiles(invocations, limits.shared_bytes, staged) for staged in (False, True)]
+    found = [
+        plain_tiles(invocations, limits.shared_bytes, staged, specialized)
+        for staged in (False, True)
+    ]
     if halves and limits.cooperative:
         found.append(
             cooperative_tiles(invocations, limits.shared_bytes, limits.cooperative, subgroup)
@@ -28,13 +31,23 @@ def families(
 
 @functools.lru_cache(1024)
 def _best(
-    product: Product, limits: Limits, invocations: int, subgroup: int, halves: bool, is_cpu: bool
+    product: Product,
+    limits: Limits,
+    invocations: int,
+    subgroup: int,
+    halves: bool,
+    specialized: bool,
+    is_cpu: bool,
 ) -> Tile:
     if is_cpu:
         # Small workgroups waste the least at the edges, and a CPU gains nothing from large ones.
-        direct = plain_tiles(min(invocations, 16), limits.shared_bytes, staged=False)
+        direct = plain_tiles(min(invocations, 16), limits.shared_bytes, False, specialized)
         return min((x for x in direct if x.slices == 1), key=lambda x: cpu_cost(x, product))
-    tiles = [tile for family in families(limits, invocations, subgroup, halves) for tile in family]
+    tiles = [
+        tile
+        for family in families(limits, invocations, subgroup, halves, specialized)
+        for tile in family
+    ]
     # Where it fills the device, this one was the fastest by a quarter, which the model misses.
     largest = Tile(4, 4, 2, 2, 1, 2, limits.cooperative, subgroup)
     if halves and largest in tiles and largest.workgroups(product) >= 4 * limits.cores:
@@ -53,7 +66,7 @@ def dispatch_product(
     **defines: Any,
 ) -> None:
     halves = all(inputs[name].tensor.dtype == "float16" for name in inputs.keys() & _FACTORS)
-    device = (step.limits, step.max_workgroup, step.scheduler.subgroup, halves)
+    device = (step.limits, step.max_workgroup, step.scheduler.subgroup, halves, step.specialized)
     family = step.choose("family", families(*device), lambda: ())
     tile = step.choose("tile", family, lambda: _best(product, *device, step.scheduler.is_cpu))
     # A generic kernel also loops over its tile.
