@@ -30,19 +30,21 @@ def families(
 
 
 @functools.lru_cache(1024)
-def _best(
+def _best_on_cpu(product: Product, shared_bytes: int, large: bool) -> Tile:
+    # Small workgroups waste the least at the edges, and a CPU gains nothing from large ones.
+    direct = plain_tiles(16, shared_bytes, False, large)
+    return min((x for x in direct if x.slices == 1), key=lambda x: cpu_cost(x, product))
+
+
+@functools.lru_cache(1024)
+def _best_on_gpu(
     product: Product,
     limits: Limits,
     invocations: int,
     subgroup: int,
     halves: bool,
     specialized: bool,
-    is_cpu: bool,
 ) -> Tile:
-    if is_cpu:
-        # Small workgroups waste the least at the edges, and a CPU gains nothing from large ones.
-        direct = plain_tiles(min(invocations, 16), limits.shared_bytes, False, specialized)
-        return min((x for x in direct if x.slices == 1), key=lambda x: cpu_cost(x, product))
     tiles = [
         tile
         for family in families(limits, invocations, subgroup, halves, specialized)
@@ -68,7 +70,15 @@ def dispatch_product(
     halves = all(inputs[name].tensor.dtype == "float16" for name in inputs.keys() & _FACTORS)
     device = (step.limits, step.max_workgroup, step.scheduler.subgroup, halves, step.specialized)
     family = step.choose("family", families(*device), lambda: ())
-    tile = step.choose("tile", family, lambda: _best(product, *device, step.scheduler.is_cpu))
+
+    def best() -> Tile:
+        if not step.scheduler.is_cpu:
+            return _best_on_gpu(product, *device)
+        # A poisoned build is checked and then dropped, so large tiles would not repay compiling.
+        large = step.specialized and not step.scheduler.options.poison
+        return _best_on_cpu(product, step.limits.shared_bytes, large)
+
+    tile = step.choose("tile", family, best)
     # A generic kernel also loops over its tile.
     per_pass = 1 if step.specialized else 16 * (tile.turns or 1)
     if per_pass * tile.passes(product) > step.max_loops:
