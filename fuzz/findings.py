@@ -76,11 +76,18 @@ class Tally:
     # How often each of these was reached: an op with its dtype, storage and packing; a shader; a
     # prepack method; a way of resizing.
     coverage: Counter[str] = field(default_factory=Counter)
+    # By op, the largest share of its bound that the error of any accepted element took.
+    bound_used: dict[str, float] = field(default_factory=dict)
+
+    def note_share(self, op: str, share: float) -> None:
+        self.bound_used[op] = max(share, self.bound_used.get(op, 0.0))
 
     def __iadd__(self, other: "Tally") -> Self:
-        for name in (x.name for x in fields(self) if x.name != "coverage"):
+        for name in (x.name for x in fields(self) if x.type is int):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.coverage.update(other.coverage)
+        for op, share in other.bound_used.items():
+            self.note_share(op, share)
         return self
 
     def plain(self) -> dict[str, Any]:

@@ -210,6 +210,7 @@ class _Trial:
                 lambda: self._blame(own, head.op),
                 own.layout,
             )
+            self.tally.note_share(head.op, expected.share_used(got))
             seen = next(observations, None)
             return Estimate.exact(got.astype(dtype, copy=False))
 
@@ -233,6 +234,8 @@ class _Trial:
                     Finding("wrong shape", f"dtype {got.dtype}, not {metas[name].dtype}", **blame)
                 )
             self._compare(got, want, message, blame.copy)
+            if node and not self.watched:
+                self.tally.note_share(node.op, want.share_used(got))
 
     def run(self, arguments: Arguments, metas: Metas) -> None:
         self.tally.executions += 1

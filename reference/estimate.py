@@ -53,6 +53,12 @@ class Estimate(NamedTuple):
         accepted: Array = same | near | (np.isnan(got) & np.isnan(self.value))
         return np.asarray(accepted | (self.error == np.inf))
 
+    def share_used(self, got: Array) -> float:
+        """The largest share of its bound that any element's error takes, of those with room."""
+        with np.errstate(all="ignore"):
+            shares = np.abs(got - self.value) / self.error
+        return float(np.max(shares, initial=0, where=np.isfinite(shares)))
+
 
 def stored(value: Array, error: Array, dtype: str) -> Estimate:
     """Add what storing a computed result as `dtype` may do: round, flush, overflow or wrap."""
