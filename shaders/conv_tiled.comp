@@ -1,5 +1,5 @@
-// Sliding-window, pointwise and transposed convolution as a matrix product, with one row for each
-// output pixel and one batch for each group. Channels are split as (group, channel in the group).
+// A convolution, or one phase of a transposed one, as a matrix product with one row for each output
+// pixel and one batch for each group. Channels are split as (group, channel in the group).
 
 #include "epilogue.glsl"
 #include "conv_window.glsl"

@@ -1,6 +1,9 @@
 """Convolution. Constant weights are prepacked once; weights that are computed, on every run."""
 
 import functools
+import itertools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from texeltwin.accelerated.dispatch import Access, Choice, lanes, space
@@ -164,30 +167,66 @@ def _depthwise(
     )
 
 
+class _Phase(NamedTuple):
+    """Along one axis: some of the outputs, as a plain convolution with some of the taps."""
+
+    outputs: range
+    taps: range
+    padding: int
+    dilation: int
+
+
+def _phases(window: dict[str, Any], axis: int, size: int) -> Iterator[_Phase]:
+    """Outputs that are `spacing` apart meet pixels with the same taps, and gaps with the rest.
+
+    Leaving those out saves their work, and keeps an infinite weight from making a NaN of a gap.
+    """
+    names = ("kernel", "padding", "dilation", "spacing")
+    kernel, padding, dilation, spacing = (window[name][axis] for name in names)
+    common = math.gcd(spacing, dilation)
+    for start in range(min(spacing, size)):
+        corner = start - padding
+        first = next((k for k in range(kernel) if (corner + k * dilation) % spacing == 0), kernel)
+        yield _Phase(
+            range(start, size, spacing),
+            range(first, kernel, spacing // common),
+            -(corner + first * dilation) // spacing,
+            dilation // common,
+        )
+
+
 def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
-    batch, _, height, width = y.sizes
-    steps = conv.kernel[0] * conv.kernel[1] * ceil_div(conv.group_inputs, 4)
-    grouped = {
-        name: lanes(t.split(1, conv.groups), -3)
-        for name, t in {"y": y, "x": x, **after.tensors}.items()
-    }
-    params = {
-        "output_size": (width, height),
-        "group_inputs": conv.group_inputs,
-        "padded": conv.transposed or any(conv.padding),
-        **conv.window(x),
-        **after.params,
-    }
-    product = Product(conv.groups, batch * height * width, conv.group_outputs, steps)
-    dispatch_product(
-        step,
-        "conv_tiled",
-        product,
-        grouped.pop("y"),
-        {**grouped, "weight": weight},
-        params,
-        NORMALIZES=1,
-    )
+    window, results = conv.window(x), {"y": y, **after.tensors}
+    for across, down in itertools.product(*(_phases(window, i, y.sizes[3 - i]) for i in (0, 1))):
+        tensors, taps = results, weight
+        if conv.transposed:
+            tensors = {
+                name: t.slice(2, down.outputs).slice(3, across.outputs)
+                for name, t in results.items()
+            }
+            taps = Access(weight.tensor.slice(3, down.taps).slice(4, across.taps))
+        grouped = {
+            name: lanes(t.split(1, conv.groups), -3) for name, t in {"x": x, **tensors}.items()
+        }
+        width, height = len(across.outputs), len(down.outputs)
+        params = {
+            "output_size": (width, height),
+            "group_inputs": conv.group_inputs,
+            "padded": conv.transposed or any(conv.padding),
+            **window,
+            "padding": (across.padding, down.padding),
+            "spacing": (1, 1),
+            "dilation": (across.dilation, down.dilation),
+            "kernel": (len(across.taps) or 1, len(down.taps) or 1),
+            **after.params,
+        }
+        steps = len(across.taps) * len(down.taps) * ceil_div(conv.group_inputs, 4)
+        product = Product(conv.groups, y.sizes[0] * height * width, conv.group_outputs, steps)
+        target, inputs = grouped.pop("y"), {**grouped, "weight": taps}
+        # There can be hundreds of phases, so they share their kernels.
+        dispatch_product(
+            step, "conv_tiled", product, target, inputs, params, step.site, NORMALIZES=1
+        )
 
 
 @lowers("convolution")

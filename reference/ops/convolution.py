@@ -124,6 +124,16 @@ def convolution(x: Array, weight: Array, bias: Array | None, **attrs: Any) -> Ar
     return result if bias is None else result + _per_channel(bias, x)
 
 
+def _meets_padding(shape: Shape, taps: Array, attrs: dict[str, Any]) -> Array:
+    """The outputs for which one of these taps falls beyond the input. A gap is not beyond it."""
+    border, padding = attrs["padding"], (0,) * len(attrs["padding"])
+    if attrs["transposed"]:
+        border = tuple(map(span, taps.shape[2:], attrs["dilation"]))
+        padding = tuple(p + n * s for p, n, s in zip(attrs["padding"], border, attrs["stride"]))
+    beyond = pad(np.zeros(shape), 1, before=(0, 0, *border), after=(0, 0, *border))
+    return _products(beyond, taps.astype(float), **attrs | {"padding": padding}) > 0
+
+
 def _bound(
     result: Array, x: Estimate, weight: Estimate, bias: Estimate | None, **attrs: Any
 ) -> Array:
@@ -134,10 +144,7 @@ def _bound(
     wild = ~np.isfinite(weight.value + weight.error)
     if wild.any() and (attrs["transposed"] or any(attrs["padding"])):
         # PyTorch's own kernels disagree on whether such a weight times the padding is NaN.
-        if attrs["transposed"]:
-            wild = wild.reshape(attrs["groups"], -1, *wild.shape[1:]).swapaxes(1, 2)
-        by_channel = np.asarray(wild.reshape(result.shape[1], -1).any(1))
-        error = unjudged_where(_per_channel(by_channel, result), error)
+        error = unjudged_where(_meets_padding(x.value.shape, wild, attrs), error)
     return error
 
 
