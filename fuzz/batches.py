@@ -1,18 +1,24 @@
-"""A campaign's work: seeded batches of cases, each the same on whichever worker it runs."""
+"""A campaign's work: batches of numbered cases, each the same on whichever worker it runs."""
 
 import functools
 import itertools
+import os
 import random
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
+
+from platformdirs import user_cache_path
 
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz.drawing import Drawer, Recipe
 from texeltwin.fuzz.findings import Tally, Verdict
 from texeltwin.fuzz.isolate import SmallestIsolated, isolated
+from texeltwin.fuzz.known import Known, known_on
 from texeltwin.fuzz.reduce import Smallest, size
 from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case
 from texeltwin.fuzz.worker import TIMEOUT, Worker
@@ -40,10 +46,37 @@ class Campaign:
     timeout: float = TIMEOUT
     # A worker stops once it has found this many causes.
     max_findings: int | None = None
+    # (I, N): only the I-th case of every N, counted from 1.
+    shard: tuple[int, int] = (1, 1)
+    known: tuple[Known, ...] = ()
 
     @property
-    def batches(self) -> int | None:
-        return None if self.examples is None else ceil_div(self.examples, BATCH_SIZE)
+    def numbers(self) -> range:
+        """Those of its cases."""
+        return range(self.shard[0] - 1, self.examples or sys.maxsize, self.shard[1])
+
+    def batches(self, workers: int) -> list[range]:
+        numbers = self.numbers
+        if self.examples is None:  # There is no last case, so the workers take turns.
+            return [numbers[i::workers] for i in range(workers)]
+        length = min(BATCH_SIZE, ceil_div(len(numbers), workers))
+        return [numbers[i : i + length] for i in range(0, len(numbers), length)]
+
+    def plain(self) -> dict[str, Any]:
+        fields = asdict(self)
+        fields["target"]["shaders"] = self.target.shaders and str(self.target.shaders)
+        return fields
+
+    @staticmethod
+    def from_plain(fields: dict[str, Any]) -> "Campaign":
+        shaders = fields["target"]["shaders"]
+        rich: dict[str, Any] = {
+            "ops": tuple(fields["ops"]),
+            "target": Target(**fields["target"] | {"shaders": shaders and Path(shaders)}),
+            "shard": tuple(fields["shard"]),
+            "known": tuple(Known(**x) for x in fields["known"]),
+        }
+        return Campaign(**fields | rich)
 
 
 def combinations(ops: Iterable[str]) -> list[Focus]:
@@ -59,7 +92,7 @@ def combinations(ops: Iterable[str]) -> list[Focus]:
     ]
 
 
-def _schedule(seed: int, ops: Sequence[str], dtypes: Collection[str]) -> list[Focus]:
+def _schedule(seed: str, ops: Sequence[str], dtypes: Collection[str]) -> list[Focus]:
     """Every combination once, with the ops taking turns so that all of them come up early."""
     rng = random.Random(seed)
     by_op = [
@@ -69,44 +102,56 @@ def _schedule(seed: int, ops: Sequence[str], dtypes: Collection[str]) -> list[Fo
     return [focus for turn in turns for focus in turn if focus]
 
 
+def is_black_box(target: Target) -> bool:
+    """Our Vulkan twin names the guilty node itself."""
+    return target.backend != "vulkan"
+
+
 class Runner:
     """Runs batches on one worker."""
 
     def __init__(self, campaign: Campaign, worker: Worker, send: Send) -> None:
+        # Otherwise Hypothesis leaves a folder of its own wherever this is run.
+        os.environ.setdefault(
+            "HYPOTHESIS_STORAGE_DIRECTORY", str(user_cache_path("texeltwin") / "hypothesis")
+        )
         self._campaign, self._worker, self._send = campaign, worker, send
         support = worker.support
         ops = support.usable(campaign.ops) if support else campaign.ops
+        dtypes = support.dtypes if support else DTYPES
         self._drawer = Drawer(ops, functools.partial(draw_case, support=support))
-        self._schedule = _schedule(campaign.seed, ops, support.dtypes if support else DTYPES)
+        # A new order for each lap, so that a device with every n-th case meets all combinations.
+        self._lap = functools.lru_cache(2)(lambda x: _schedule(f"{campaign.seed} {x}", ops, dtypes))
+        self._lap_length = len(self._lap(0))
         self._deadline = time.monotonic() + (campaign.seconds or float("inf"))
+        known = known_on(campaign.known, campaign.target.backend, worker.description)
+        self._reasons = {x.cause: x.reason for x in known}
         self._causes: set[str] = set()
-        self._tally, self._told = Tally(), 0.0
+        # What has yet to be told, and the number of the first case that it does not count.
+        self._tally, self._next, self._told = Tally(), 0, 0.0
         send({"device": worker.description})
 
-    def _cases(self, batches: Iterable[int]) -> Iterator[tuple[Recipe, Case]]:
-        campaign = self._campaign
-        for batch in batches:
-            rng = random.Random(f"{campaign.seed} {batch}")
-            for number in range(batch * BATCH_SIZE, (batch + 1) * BATCH_SIZE):
-                if number == campaign.examples or time.monotonic() > self._deadline:
-                    return
-                if drawn := self._drawer.fresh(rng, self._schedule[number % len(self._schedule)]):
-                    yield drawn
+    def _cases(self, batch: range) -> Iterator[tuple[int, Recipe, Case]]:
+        for number in batch:
+            if time.monotonic() > self._deadline:
+                return
+            rng = random.Random(f"{self._campaign.seed} case {number}")
+            lap, turn = divmod(number, self._lap_length)
+            if drawn := self._drawer.fresh(rng, self._lap(lap)[turn]):
+                yield number, *drawn
 
-    def run(self, first: int, step: int) -> None:
-        """Every `step`-th batch from `first` on, until the campaign ends."""
-        last = self._campaign.batches
-        cases = self._cases(
-            itertools.count(first, step) if last is None else range(first, last, step)
-        )
+    def run(self, batch: range) -> None:
+        """The cases of these numbers, unless the campaign ends first."""
+        cases, self._next = self._cases(batch), batch.start
         try:
             current = next(cases, None)
             while current and len(self._causes) != self._campaign.max_findings:
-                recipe, case = current
+                number, recipe, case = current
                 self._worker.send(case)
                 current = next(cases, None)  # Drawn while the child works.
                 verdict = self._worker.verdict()
                 self._tally += verdict.tally
+                self._next = number + batch.step
                 if verdict.finding:
                     self._found(recipe, case, verdict)
                 if time.monotonic() - self._told > _PROGRESS_SECONDS:
@@ -114,22 +159,26 @@ class Runner:
         finally:
             self._tell()
 
-    def _tell(self) -> None:
+    def _tell(self, **news: Any) -> None:
+        """The counts go with `next`, so that a lost worker's heir counts no case twice."""
         tally, self._tally, self._told = self._tally, Tally(), time.monotonic()
-        self._send({"tally": tally.plain()})
+        self._send({"tally": tally.plain(), "next": self._next, **news})
 
     def _found(self, recipe: Recipe, case: Case, verdict: Verdict) -> None:
-        # Our Vulkan twin names the guilty node itself.
-        black_box = self._campaign.target.backend != "vulkan"
+        black_box = is_black_box(self._campaign.target)
         if black_box:
             case, verdict = isolated(case, verdict, self._worker.judge)
         assert verdict.finding
         cause = verdict.finding.cause
-        self._send({"again": cause})
+        if cause in self._reasons:
+            self._tell(known={cause: 1}, reasons={cause: self._reasons[cause]})
+            return
         if cause in self._causes:
+            self._tell(seen={cause: 1})
             return
         self._causes.add(cause)
         self._report(case, verdict, intermittent=False)  # Before shrinking can be interrupted.
+        self._tell(seen={cause: 1})
         budget = self._campaign.shrink_seconds
         smallest = (SmallestIsolated if black_box else Smallest)(case, verdict, self._worker.judge)
         if budget and not smallest.still_fails(case):

@@ -1,6 +1,6 @@
 """Runs a campaign here, or spread over workers by pytest-xdist."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from texeltwin.fuzz.batches import Runner
@@ -9,7 +9,9 @@ from texeltwin.fuzz.worker import Worker
 
 
 def run(
-    results: Results, workers: int = 1, progress: Callable[[Results], None] = lambda _: None
+    results: Results,
+    gateways: Sequence[str] = (),
+    progress: Callable[[Results], None] = lambda _: None,
 ) -> None:
     """Fill `results`. Ctrl-C ends the campaign early, and keeps all that it has found."""
     campaign = results.campaign
@@ -19,12 +21,12 @@ def run(
         progress(results)
 
     try:
-        if workers > 1:
-            from texeltwin.fuzz.distributed import spread
+        if gateways:
+            from texeltwin.fuzz.distributed import Controller
 
-            spread(campaign, workers, receive)
+            Controller(campaign, gateways, receive).run()
         else:
             with Worker(campaign.target, campaign.timeout) as worker:
-                Runner(campaign, worker, receive).run(0, 1)
+                Runner(campaign, worker, receive).run(campaign.numbers)
     except KeyboardInterrupt:
         results.interrupted = True

@@ -1,111 +1,152 @@
-"""A campaign as pytest items, which pytest-xdist deals out. This is their plugin and their module.
+"""A campaign's batches as pytest items, which pytest-xdist deals out over its gateways.
 
-Workers talk back through test reports, which xdist forwards as they are made.
+The controller is here, and its workers load `station.py`. They talk back through test reports,
+which xdist forwards as they are made.
 """
 
-import contextlib
-import io
+import math
 import os
-import pickle
-import tempfile
-from collections.abc import Iterator
-from typing import Any
+import re
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
 
+import execnet
 import pytest
 
-from texeltwin.fuzz.batches import Campaign, Runner, Send
-from texeltwin.fuzz.worker import Worker
+from texeltwin.fuzz.batches import Campaign, Send
 from texeltwin.reference import errors
+from texeltwin.reference.errors import Error, require
+from texeltwin.shaders import shader_files
+
+_SESSION = [
+    # Nothing of the user's own pytest set-up may apply.
+    "--disable-plugin-autoload",
+    "--noconftest",
+    f"--config-file={os.devnull}",
+    "--assert=plain",
+    "--capture=no",
+    *("-p", "no:cacheprovider", "-p", "no:terminal", "-p", "no:faulthandler"),
+    *("-p", "xdist.plugin", "-p", "texeltwin.fuzz.station"),
+    "--dist=load",
+    "--maxschedchunk=1",
+    # To restart a worker, xdist would call its host again, and give up on all if that is gone.
+    "--max-worker-restart=0",
+]
 
 
-class _Controller:
-    def __init__(self, campaign: Campaign, items: int, receive: Send) -> None:
-        self._work, self._receive = (campaign, items), receive
-        self.error: Exception | None = None
+def parse_gateways(texts: Iterable[str]) -> list[str]:
+    """One for each worker, from xdist's `--tx` syntax."""
+    gateways = []
+    for text in texts:
+        match = re.fullmatch(
+            r"(?:([1-9]\d*)\*)?((popen|ssh=[^/]+|socket=[^/:]+:\d+)(//[a-z][^=/]*=.+)?)",
+            text.strip(),
+        )
+        if not match:
+            raise Error(f"--tx {text}: give ssh=HOST, socket=HOST:PORT or popen, as in 4*ssh=gpu1")
+        gateways += [match[2]] * int(match[1] or 1)
+    sockets = [x.split("//")[0] for x in gateways if x.startswith("socket=")]
+    require(len(set(sockets)) == len(sockets), "--tx: a socket server takes only one worker")
+    return gateways
+
+
+class Controller:
+    """A pytest plugin, which keeps track of what is left to do, and of who is left to do it."""
+
+    def __init__(self, campaign: Campaign, gateways: Sequence[str], receive: Send) -> None:
+        self._campaign, self._receive = campaign, receive
+        self._batches = campaign.batches(len(gateways))
+        self._survivors = list(gateways)
+        self._is_first = True
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        """If workers die, a new session gives what they left undone to the others."""
+        end = time.monotonic() + (self._campaign.seconds or math.inf)
+        while self._batches and (left := end - time.monotonic()) > 0:
+            require(self._survivors, "every worker was lost")
+            self._campaign = replace(self._campaign, seconds=left)
+            self._run_session()
+            self._batches, self._is_first = [x for x in self._batches if x], False
+
+    def _run_session(self) -> None:
+        self._gateways = list(self._survivors)
+        self._reached, self._has_lost = 0, False
+        os.environ.pop("PYTEST_ADDOPTS", None)
+        status = pytest.main([*_SESSION, *(f"--tx={x}" for x in self._gateways)], [self])
+        if self._error:
+            raise self._error
+        if status == pytest.ExitCode.INTERRUPTED:
+            raise KeyboardInterrupt
+        require(
+            status == pytest.ExitCode.OK or self._has_lost,
+            f"the workers could not run: pytest's exit status is {status}",
+        )
+
+    def _stop(self, error: Exception) -> NoReturn:
+        self._error = self._error or error
+        pytest.exit(str(error))
+
+    def _lose(self, gateway: str) -> None:
+        self._has_lost = True
+        self._survivors.remove(gateway)
+        self._receive({"lost": [gateway]})
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, config: Any, specs: Sequence[execnet.XSpec]) -> None:
+        # Each host has its own texeltwin, so xdist need not copy pytest to a new folder there.
+        config.pluginmanager.getplugin("dsession").nodemanager.roots.clear()
+        for spec, gateway in zip(specs, self._gateways):
+            spec.chdir = execnet.XSpec(gateway).chdir
+        self._names = {spec.id: gateway for spec, gateway in zip(specs, self._gateways)}
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["texeltwin"] = pickle.dumps(self._work)
+        campaign, target = self._campaign, self._campaign.target
+        target = replace(target, device=node.gateway.spec.device or target.device)
+        overlay = shader_files(target.shaders) if target.shaders else []
+        node.workerinput["texeltwin"] = {
+            "campaign": replace(campaign, target=target).plain(),
+            "shaders": {path.name: path.read_bytes() for path in overlay},
+            "batches": [(x.start, x.stop, x.step) for x in self._batches],
+        }
+        self._reached += 1
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        message = getattr(report, "message", {})
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        message, number = getattr(report, "message", {}), int(report.nodeid)
+        batch = self._batches[number]
+        if "error" in message:
+            gateway = self._names[report.node.gateway.id]
+            where = f"on {gateway}: " * (gateway != "popen")
+            self._stop(getattr(errors, message["error"], Error)(where + message["text"]))
+        if "next" in message:
+            self._batches[number] = range(message["next"], batch.stop, batch.step)
+        if report.passed and report.when == "teardown":
+            self._batches[number] = range(0)
         try:
-            if "error" in message:
-                raise getattr(errors, message["error"], errors.Error)(message["text"])
-            if report.failed:
-                raise errors.Error(f"a worker failed: {report.longreprtext}")
-            if message:
-                self._receive(message)
-        except (errors.Error, OSError) as error:
-            self.error = self.error or error
+            self._receive(message)
+        except OSError as error:
+            self._stop(error)
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        gateway = self._names[node.gateway.id]
+        if error == "keyboard-interrupt":
+            raise KeyboardInterrupt
+        if isinstance(error, execnet.RemoteError):  # It is alive, and cannot do the job.
+            self._stop(Error(f"on {gateway}: {str(error).strip().splitlines()[-1]}"))
+        if error:
+            self._lose(gateway)
 
-def spread(campaign: Campaign, workers: int, receive: Send) -> None:
-    # Timed campaigns have no last batch, so each worker gets one item that takes every n-th.
-    controller = _Controller(campaign, campaign.batches or workers, receive)
-    with tempfile.TemporaryDirectory() as root, contextlib.redirect_stdout(io.StringIO()) as log:
-        # Nothing of the user's own pytest set-up may apply.
-        isolation = [
-            "--disable-plugin-autoload",
-            "--noconftest",
-            "-c",
-            os.devnull,
-            "--rootdir",
-            root,
-        ]
-        plugins = ["-p", "xdist.plugin", "-p", "no:cacheprovider", "--assert=plain"]
-        spreading = [f"-n{workers}", "--maxschedchunk=1", "-x", "--pyargs", __name__]
-        os.environ.pop("PYTEST_ADDOPTS", None)
-        status = pytest.main([*isolation, *plugins, *spreading], [controller])
-    if controller.error:
-        raise controller.error
-    if status == pytest.ExitCode.INTERRUPTED:
-        raise KeyboardInterrupt
-    if status != pytest.ExitCode.OK:
-        raise errors.Error(f"the workers could not run:\n{log.getvalue()}")
-
-
-def _work(config: Any) -> tuple[Campaign, int]:
-    campaign, items = pickle.loads(config.workerinput["texeltwin"])
-    return campaign, items
-
-
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    metafunc.parametrize("batch", range(_work(metafunc.config)[1]))
-
-
-class _Station:
-    """One xdist worker's child process and runner, which last from item to item."""
-
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        self._stack = stack
-        self._runner: Runner | None = None
-
-    def run(self, item: pytest.Item, batch: int) -> None:
-        self._item = item
-        campaign, items = _work(item.config)
-        try:
-            if self._runner is None:
-                worker = self._stack.enter_context(Worker(campaign.target, campaign.timeout))
-                self._runner = Runner(campaign, worker, self._send)
-            self._runner.run(batch, items)
-        except errors.Error as error:
-            self._send({"error": type(error).__name__, "text": str(error)})
-            raise
-
-    def _send(self, message: dict[str, Any]) -> None:
-        item = self._item
-        report = pytest.TestReport(
-            item.nodeid, item.location, {}, "passed", None, "call", message=message
-        )
-        item.ihook.pytest_runtest_logreport(report=report)
-
-
-@pytest.fixture(scope="session")
-def station() -> Iterator[_Station]:
-    with contextlib.ExitStack() as stack:
-        yield _Station(stack)
-
-
-def test_batch(batch: int, station: _Station, request: pytest.FixtureRequest) -> None:
-    station.run(request.node, batch)
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
+        unreached = self._gateways[self._reached :]
+        if unreached and self._is_first:
+            self._error = Error(f"cannot start a worker on {unreached[0]}: {excinfo.exconly()}")
+        elif unreached:
+            self._lose(unreached[0])
+        # When workers die together, xdist may hand the work of one to another.
+        elif not (self._has_lost and isinstance(excinfo.value, OSError)):
+            self._error = self._error or Error(f"the workers failed: {excinfo.exconly()}")
+        return True

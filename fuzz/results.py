@@ -44,7 +44,14 @@ class Results:
         self.devices: list[str] = []
         self.findings: dict[str, Saved] = {}
         self.occurrences: Counter[str] = Counter()
+        # By cause: how often each known failure came up, and the reason that it is listed with.
+        self.known: Counter[str] = Counter()
+        self.reasons: dict[str, str] = {}
+        # The gateways whose workers died.
+        self.lost: list[str] = []
         self.interrupted = False
+        # What ended it early, or kept it from starting.
+        self.error: str | None = None
         # By cause, for ExecuTorch: its .pte, or None if eager PyTorch did not confirm it.
         self.reports: dict[str, Path | None] = {}
         self._start, self._end = time.monotonic(), 0.0
@@ -55,19 +62,22 @@ class Results:
         return (self._end or time.monotonic()) - self._start
 
     def receive(self, message: dict[str, Any]) -> None:
+        """Take in a worker's news, which may have any of these parts."""
+        if "device" in message and message["device"] not in self.devices:
+            self.devices.append(message["device"])
         if "tally" in message:
             self.tally += Tally(**message["tally"])
-        elif "again" in message:
-            self.occurrences[message["again"]] += 1
-        elif "finding" in message:
+        if "finding" in message:
             self._save(
                 Finding(**message["finding"]),
                 message["case"],
                 tuple(message["size"]),
                 message["intermittent"],
             )
-        elif message["device"] not in self.devices:
-            self.devices.append(message["device"])
+        self.occurrences.update(message.get("seen", {}))
+        self.known.update(message.get("known", {}))
+        self.reasons |= message.get("reasons", {})
+        self.lost += message.get("lost", [])
 
     def _save(
         self, finding: Finding, data: bytes, size: tuple[int, ...], intermittent: bool

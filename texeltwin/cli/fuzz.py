@@ -150,13 +150,6 @@ def fuzz(
     json: JsonOption = None,
 ) -> None:
     """Generate graphs, run them on a backend, and check every result against the reference."""
-    from platformdirs import user_cache_path
-
-    # Otherwise Hypothesis leaves a folder of its own wherever this is run.
-    os.environ.setdefault(
-        "HYPOTHESIS_STORAGE_DIRECTORY", str(user_cache_path("texeltwin") / "hypothesis")
-    )
-
     from texeltwin.backends.registry import EXPORT, Target, executorch_runtime
     from texeltwin.fuzz import campaign
     from texeltwin.fuzz.batches import Campaign
@@ -184,9 +177,8 @@ def fuzz(
     )
     results, progress = Results(settings, out), _Progress()
     with progress.live:
-        campaign.run(
-            results, (os.cpu_count() or 1) if workers == "auto" else int(workers), progress
-        )
+        count = (os.cpu_count() or 1) if workers == "auto" else int(workers)
+        campaign.run(results, ["popen"] * count if count > 1 else [], progress)
     results.finish()
     _print_summary(results)
     write_json(json, results.plain())
