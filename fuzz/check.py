@@ -21,6 +21,7 @@ from texeltwin.reference.files import write_atomically
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import Input, IntInput
 from texeltwin.reference.op import Meta
+from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments, Options
 from texeltwin.reference.rewrite import in_precision
 
@@ -153,6 +154,9 @@ class _Check:
         if verdict.finding:
             report.findings.append(verdict.finding)
             report.case = replace(case, note={"finding": str(verdict.finding)})
+            if verdict.finding.step == 0 and verdict.finding.op != "output":
+                last = max((self._positions[name] for name in report.rows), default=0)
+                report.unreached = [x.label for x in self.case.graph.nodes[last:] if x.op in OPS]
 
     def compare_with_fp32(self, source: Graph) -> None:
         self._begin("comparing fp16 with fp32")

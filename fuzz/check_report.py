@@ -8,6 +8,9 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.findings import Finding, Tally
 from texeltwin.reference.dtypes import Shape
 
+# Rounding to fp16 once costs about 0.02%, so an error of this size has another cause.
+NOTABLE_DRIFT = 0.01
+
 
 @dataclass(frozen=True)
 class Row:
@@ -42,6 +45,10 @@ class Drift:
     # How many elements are finite in fp32 alone.
     overflows: int
 
+    @property
+    def mark(self) -> str:
+        return "OVERFLOW" if self.overflows else "LOSS" if self.error > NOTABLE_DRIFT else "ok"
+
 
 @dataclass
 class Report:
@@ -56,7 +63,9 @@ class Report:
     # The smallest case that shows the backend's fault, and where it was saved.
     case: Case | None = None
     path: Path | None = None
-    # What could not be checked.
+    # The nodes after the fault, where the check stopped.
+    unreached: list[str] = field(default_factory=list)
+    # What else could not be checked.
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -77,5 +86,6 @@ class Report:
             "fp16": list(map(asdict, self.drift.values())),
             "elements": self.tally.elements,
             "unjudged": self.tally.unjudged,
+            "unreached": self.unreached,
             "notes": self.notes,
         }

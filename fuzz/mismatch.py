@@ -8,7 +8,7 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.findings import Finding
 
 
-def _data(case: Case, step: int) -> Iterator[str]:
+def data_lines(case: Case, step: int) -> Iterator[str]:
     arguments = (case.steps[step] or ()) if case.steps else ()
     given = {x.name: array for x, array in zip(case.graph.inputs, arguments)}
     for name, array in {**given, **case.graph.constants}.items():
@@ -21,7 +21,7 @@ class Mismatch(AssertionError):
 
     def __init__(self, finding: Finding, *details: str, case: Case | None = None) -> None:
         if case:
-            details = (str(case.graph), *_data(case, finding.step), *details)
+            details = (str(case.graph), *data_lines(case, finding.step), *details)
         lines = (line for detail in details for line in detail.splitlines())
         super().__init__("\n  ".join([str(finding), *lines]))
         self.finding, self.case = finding, case

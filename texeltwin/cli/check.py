@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from texeltwin.fuzz.check_report import Report
 
 _PLAIN_LINE_SECONDS = 5
-# Rounding to fp16 once costs about 0.02%, so an error of this size has another cause.
-_NOTABLE_DRIFT = 0.01
 
 
 @contextmanager
@@ -73,13 +71,15 @@ def _print_nodes(report: "Report") -> None:
 
 
 def _print_drift(report: "Report") -> None:
+    from texeltwin.fuzz.check_report import NOTABLE_DRIFT
+
     rows = report.drift.values()
     print("\nfp16 against fp32")
     print_table(
         ("", "node", "op", "largest", "rms error", "not finite"),
         (
             (
-                "OVERFLOW" if row.overflows else "LOSS" if row.error > _NOTABLE_DRIFT else "ok",
+                row.mark,
                 row.origin or row.value,
                 row.op,
                 f"{row.peak:.4g}",
@@ -89,9 +89,9 @@ def _print_drift(report: "Report") -> None:
             for row in rows
         ),
     )
-    if first := next((row for row in rows if row.error > _NOTABLE_DRIFT), None):
+    if first := next((row for row in rows if row.error > NOTABLE_DRIFT), None):
         place = f"{first.op} {first.origin or first.value}"
-        print(f"The error first passes {_NOTABLE_DRIFT:.0%} at {place}")
+        print(f"The error first passes {NOTABLE_DRIFT:.0%} at {place}")
 
 
 def check(
@@ -113,6 +113,9 @@ def check(
         float, typer.Option(min=0.1, help="Seconds after which a node, or compiling, has hung.")
     ] = 300,
     json: JsonOption = None,
+    html: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Also write a report to this file.")
+    ] = None,
 ) -> None:
     """Find the first node of a model that goes wrong."""
     from texeltwin.backends.registry import Target
@@ -139,4 +142,9 @@ def check(
     print(*report.notes, report, sep="\n")
     if report.path:
         print(f"  {replay_command(report.path, target)}")
+    if html:
+        from texeltwin.html import check_page
+        from texeltwin.reference.files import write_atomically
+
+        write_atomically(html, check_page(report, str(model), target, timeout).encode())
     raise typer.Exit(Status.CLEAN if report.ok else Status.FINDINGS)

@@ -1,0 +1,102 @@
+"""Fills the templates. They escape every value, so names from users' files stay text."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import jinja2
+
+from texeltwin.backends.registry import Target
+from texeltwin.formats.case import load_case
+from texeltwin.fuzz import error_map
+from texeltwin.fuzz.check_report import NOTABLE_DRIFT, Report
+from texeltwin.fuzz.results import Results, replay_command
+from texeltwin.html.coverage import of_kind, op_rows
+from texeltwin.html.drawing import draw
+from texeltwin.html.findings import MAX_LINES, Entry, add_error_maps
+from texeltwin.reference.dtypes import DTYPES
+from texeltwin.reference.errors import Error
+from texeltwin.reference.layout import PACKED_DIMS, STORAGES
+
+MAX_ROWS = 400
+T = TypeVar("T")
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = "{:,}".format
+    environment.globals |= {
+        "draw": draw,
+        "of_kind": of_kind,
+        "error_map": error_map,
+        "DTYPES": DTYPES,
+        "MAX_LINES": MAX_LINES,
+        "NOTABLE_DRIFT": NOTABLE_DRIFT,
+        "PACKED_DIMS": PACKED_DIMS,
+        "STORAGES": STORAGES,
+    }
+    # A path that is not UTF-8 holds surrogates, which could not be written.
+    return environment.get_template(template).render(values).encode(errors="replace").decode()
+
+
+def campaign_page(results: Results) -> str:
+    """Runs the findings' cases again, in a child process, for their error maps."""
+    campaign, entries = results.campaign, []
+    for cause, saved in results.findings.items():
+        entry = Entry(saved.finding, replay=replay_command(saved.path, campaign.target))
+        count = results.occurrences[cause]
+        times = "once" if count == 1 else f"{count:,} times"
+        entry.notes.append(
+            f"Seen {times}, first after {saved.seconds:.1f} s."
+            + " It did not repeat, so it was not shrunk." * saved.intermittent
+        )
+        if report := results.reports.get(cause):
+            entry.notes.append(f"Confirmed against eager PyTorch: {report}")
+        elif cause in results.reports:
+            entry.notes.append("Not confirmed against eager PyTorch.")
+        try:
+            entry.case = load_case(saved.path)
+        except (Error, OSError) as error:
+            entry.notes.append(f"The case cannot be read: {error}")
+        entries.append(entry)
+    add_error_maps(entries, campaign.target, campaign.timeout)
+    return _render(
+        "campaign.html",
+        results=results,
+        tally=results.tally,
+        devices=results.devices,
+        entries=entries,
+        ops=op_rows(results.tally, campaign.ops),
+    )
+
+
+def _worst(rows: Collection[T], key: Callable[[T], Any]) -> list[T]:
+    """As many as a page holds, in their own order."""
+    ranked = sorted(enumerate(rows), key=lambda x: key(x[1]), reverse=True)
+    return [row for _, row in sorted(ranked[:MAX_ROWS], key=lambda x: x[0])]
+
+
+def check_page(report: Report, model: str, target: Target, timeout: float) -> str:
+    """Runs the failing case again, in a child process, for its error map."""
+    entries = [Entry(finding) for finding in report.findings]
+    if report.case:  # That of the first finding. The others are overflows of the model's own.
+        entries[0].case = report.case
+        entries[0].replay = replay_command(report.path, target) if report.path else ""
+    add_error_maps(entries, target, timeout)
+    return _render(
+        "check.html",
+        model=model,
+        report=report,
+        tally=report.tally,
+        devices=[report.device],
+        entries=entries,
+        rows=_worst(report.rows.values(), lambda x: (not x.ok, x.share or 0)),
+        drift=_worst(report.drift.values(), lambda x: (bool(x.overflows), x.error)),
+        ops=Counter(op for row in report.rows.values() for op in row.ops),
+    )
