@@ -3,11 +3,16 @@ BIN := .venv/bin
 # PyTorch is pinned for development only. The package itself takes 2.11 or later.
 TORCH := torch==2.13.0
 
-.PHONY: fuzz test lint driver layers
+.PHONY: fuzz gate test lint driver layers
 
 # The main job. Pass options as in `make fuzz ARGS="--seconds 10"`.
 fuzz: .venv/.installed driver
 	$(BIN)/texeltwin fuzz $(ARGS)
+
+# The saved cases, and a campaign that draws the same cases every time.
+gate: .venv/.installed driver
+	$(BIN)/texeltwin replay --junit build/gate/replay.xml --markdown build/gate/replay.md
+	$(BIN)/texeltwin fuzz --seed 1 --examples 500 -n 2 --junit build/gate/fuzz.xml --markdown build/gate/fuzz.md
 
 test: .venv/.dev driver layers
 	$(BIN)/pytest -n 2 $(ARGS)

@@ -1,4 +1,4 @@
-"""Runs a campaign here, or spread over workers by pytest-xdist."""
+"""Runs a campaign in this process, or on one worker for each of pytest-xdist's gateways."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,17 +1,43 @@
 """The pytest plugin. It loads in every run of every user, so it imports nothing until asked."""
 
-from contextlib import closing
+import contextlib
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
+if TYPE_CHECKING:
+    from texeltwin.fuzz.gate import Outcome
+    from texeltwin.fuzz.settings import Settings
+    from texeltwin.fuzz.worker import Worker
+
+_DEVICE_PROPERTY = "texeltwin device"
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("texeltwin").addoption(
+    group = parser.getgroup("texeltwin")
+    group.addoption(
         "--texeltwin-device",
         action="append",
         metavar="DEVICE",
         help="A number from `texeltwin devices`, or part of a device's name. "
         "Repeat it to deal xdist's workers out over several devices.",
+    )
+    group.addoption("--texeltwin-backend", metavar="BACKEND", help="What to replay .case files on.")
+
+
+def _settings(config: pytest.Config) -> "Settings":
+    from texeltwin.fuzz.settings import find_settings
+
+    settings = find_settings(config.rootpath)
+    devices = config.getoption("texeltwin_device") or [settings.device]
+    worker = getattr(config, "workerinput", {}).get("workerid", "gw0")
+    return replace(
+        settings,
+        backend=config.getoption("texeltwin_backend") or settings.backend,
+        device=devices[int(worker.removeprefix("gw")) % len(devices)],
     )
 
 
@@ -20,9 +46,74 @@ def texeltwin_device(pytestconfig: pytest.Config) -> str:
     """This worker's Vulkan device, to pass as `device=`. With none, tests fail and do not skip."""
     from texeltwin.accelerated.instance import Instance
 
-    devices: list[str] = pytestconfig.getoption("texeltwin_device") or ["0"]
-    worker = getattr(pytestconfig, "workerinput", {}).get("workerid", "gw0")
-    device = devices[int(worker.removeprefix("gw")) % len(devices)]
-    with closing(Instance()) as instance:
+    device = str(_settings(pytestconfig).device or 0)
+    with contextlib.closing(Instance()) as instance:
         instance.choose(device)
     return device
+
+
+class _Replayer:
+    """One child process replays all the cases of a pytest process, and may crash without it."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @functools.cached_property
+    def _opened(self) -> tuple["Worker", "Settings"]:
+        from texeltwin.fuzz.worker import Worker
+
+        settings, stack = _settings(self._config), contextlib.ExitStack()
+        self._config.add_cleanup(stack.close)
+        return stack.enter_context(Worker(settings.target, settings.timeout)), settings
+
+    def replay(self, path: Path) -> tuple["Outcome", str]:
+        """Also gives the device's name."""
+        from texeltwin.fuzz.gate import replay_case
+
+        worker, settings = self._opened
+        return replay_case(path, worker, settings), worker.description
+
+
+_REPLAYER = pytest.StashKey[_Replayer]()
+
+
+class CaseItem(pytest.Item):
+    def runtest(self) -> None:
+        from texeltwin.fuzz.gate import Grade
+        from texeltwin.reference.errors import Error
+
+        replayer = self.config.stash.setdefault(_REPLAYER, _Replayer(self.config))
+        try:
+            outcome, device = replayer.replay(self.path)
+        except Error as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        self.user_properties.append((_DEVICE_PROPERTY, device))
+        if outcome.grade == Grade.KNOWN:
+            pytest.xfail(outcome.detail)
+        if outcome.grade != Grade.PASSED:
+            pytest.fail(outcome.detail, pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.path.name
+
+
+class CaseFile(pytest.File):
+    def collect(self) -> list[CaseItem]:
+        return [CaseItem.from_parent(self, name="replay")]
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile | None:
+    return CaseFile.from_parent(parent, path=file_path) if file_path.suffix == ".case" else None
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """Read from the reports, since under xdist this process has no device."""
+    devices = {
+        value
+        for reports in terminalreporter.stats.values()
+        for report in reports
+        for name, value in getattr(report, "user_properties", ())
+        if name == _DEVICE_PROPERTY
+    }
+    for device in sorted(devices):
+        terminalreporter.write_line(f"texeltwin replayed cases on {device}")

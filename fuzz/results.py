@@ -1,6 +1,7 @@
 """What a campaign has found so far, gathered from its workers."""
 
 import hashlib
+import math
 import re
 import shlex
 import time
@@ -13,15 +14,18 @@ from texeltwin.backends.registry import Target, executorch_runtime
 from texeltwin.formats.case import SUFFIX, load_case
 from texeltwin.fuzz.batches import Campaign, combinations
 from texeltwin.fuzz.findings import Finding, Tally
+from texeltwin.fuzz.settings import find_settings
 from texeltwin.reference.files import write_atomically
 from texeltwin.shaders import BUILT_IN, VARIANT_MACROS
 
 
 def replay_command(path: Path, target: Target) -> str:
-    words = ["texeltwin", "replay", str(path)]
+    """It names whatever differs from the defaults, or from the project's settings."""
+    words, defaults = ["texeltwin", "replay", str(path)], (Target(), find_settings().target)
     for name, value in asdict(target).items():
-        if value != getattr(Target(), name):
-            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        if value is not None and any(value != getattr(x, name) for x in defaults):
+            flag = f"--{name}" if value else f"--no-{name}"
+            words += [flag] if isinstance(value, bool) else [f"--{name}", str(value)]
     return shlex.join(words)
 
 
@@ -54,12 +58,16 @@ class Results:
         self.error: str | None = None
         # By cause, for ExecuTorch: its .pte, or None if eager PyTorch did not confirm it.
         self.reports: dict[str, Path | None] = {}
-        self._start, self._end = time.monotonic(), 0.0
+        self._start = time.monotonic()
+        self._seconds: float | None = None
         self._earlier = set(out.glob(f"*{SUFFIX}"))
 
     @property
     def seconds(self) -> float:
-        return (self._end or time.monotonic()) - self._start
+        return time.monotonic() - self._start if self._seconds is None else self._seconds
+
+    def stop(self, seconds: float) -> None:
+        self._seconds = seconds
 
     def receive(self, message: dict[str, Any]) -> None:
         """Take in a worker's news, which may have any of these parts."""
@@ -68,36 +76,29 @@ class Results:
         if "tally" in message:
             self.tally += Tally(**message["tally"])
         if "finding" in message:
-            self._save(
-                Finding(**message["finding"]),
-                message["case"],
-                tuple(message["size"]),
-                message["intermittent"],
-            )
+            self._save(message)
         self.occurrences.update(message.get("seen", {}))
         self.known.update(message.get("known", {}))
         self.reasons |= message.get("reasons", {})
         self.lost += message.get("lost", [])
 
-    def _save(
-        self, finding: Finding, data: bytes, size: tuple[int, ...], intermittent: bool
-    ) -> None:
-        known = self.findings.get(finding.cause)
-        if known and known.size < size:
+    def _save(self, message: dict[str, Any]) -> None:
+        finding, data, size = Finding(**message["finding"]), message["case"], tuple(message["size"])
+        kept = self.findings.get(finding.cause)
+        if kept and kept.size < size:
             return
         # Named by its contents, so that it never replaces the case of another campaign.
         words = re.findall(r"\w+", f"{finding.kind} {finding.op}")
         path = self.out / f"{'-'.join(words)}-{hashlib.sha256(data).hexdigest()[:8]}{SUFFIX}"
         write_atomically(path, data)
-        self.findings[finding.cause] = Saved(
-            finding, path, size, intermittent, known.seconds if known else self.seconds
-        )
-        if known and known.path != path and known.path not in self._earlier:
-            known.path.unlink(missing_ok=True)
+        seconds = min(message.get("seconds", self.seconds), kept.seconds if kept else math.inf)
+        self.findings[finding.cause] = Saved(finding, path, size, message["intermittent"], seconds)
+        if kept and kept.path != path and kept.path not in self._earlier:
+            kept.path.unlink(missing_ok=True)
 
     def finish(self) -> None:
         """Stop the clock. Beside each case that ExecuTorch fails, put a bug report's files."""
-        self._end = time.monotonic()
+        self.stop(self.seconds)
         which = executorch_runtime(self.campaign.target.backend)
         if not (which and self.findings):
             return
@@ -144,15 +145,18 @@ class Results:
             }
             for cause, saved in self.findings.items()
         ]
-        summary = {
+        return {
             "seed": self.campaign.seed,
             "devices": self.devices,
             "seconds": self.seconds,
             "interrupted": self.interrupted,
-        }
-        return {
-            **summary,
+            "error": self.error,
+            "lost_workers": self.lost,
             "findings": findings,
+            "known": [
+                {"cause": cause, "reason": self.reasons[cause], "occurrences": count}
+                for cause, count in sorted(self.known.items())
+            ],
             **self.tally.plain(),
             "unreached": self.unreached(),
             "unreached_shaders": self.unreached_shaders(),

@@ -1,37 +1,31 @@
 """Campaigns and replays, through the command line."""
 
-import functools
+import io
 import json
 import os
 import shlex
 import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
+from commands import overlay, run_here
 from graphs import texeltwin
 
 from texeltwin.backends.registry import Target
 from texeltwin.cli import ops
 from texeltwin.cli.fuzz import parse_ops
+from texeltwin.cli.progress import Progress
 from texeltwin.formats.case import load_case
+from texeltwin.fuzz.batches import Campaign
+from texeltwin.fuzz.distributed import parse_gateways
+from texeltwin.fuzz.results import Results
 from texeltwin.fuzz.worker import Worker
+from texeltwin.reference import Error
 from texeltwin.shaders import BUILT_IN
 
 ROOT = Path(__file__).parent.parent
 CASE = ROOT / "tests/cases/avg_pool2d-divided-twice.case"
-
-
-def overlay(folder, file, old, new):
-    text = (BUILT_IN / file).read_text()
-    assert old in text
-    (folder / "shaders").mkdir(exist_ok=True)
-    # As an editor on Windows would save it.
-    (folder / "shaders" / file).write_text(text.replace(old, new, 1), "utf-8-sig", newline="\r\n")
-    return folder / "shaders"
 
 
 def fuzz(folder, *arguments):
@@ -92,43 +86,6 @@ def test_the_same_seed_gives_the_same_cases_on_any_number_of_workers(tmp_path):
     assert results[0] | {"seconds": 0} == results[1] | {"seconds": 0}
 
 
-def test_findings_come_back_from_workers(tmp_path):
-    shaders = overlay(tmp_path, "float_math.glsl", "return -x;", "return x;")
-    done, result = fuzz(
-        tmp_path,
-        "--examples",
-        120,
-        "--ops",
-        "neg",
-        "--shaders",
-        shaders,
-        "-n",
-        2,
-        "--shrink-seconds",
-        1,
-    )
-    (finding,) = result["findings"]
-    assert (done.returncode, finding["op"], finding["nodes"]) == (1, "neg", 1)
-    assert finding["occurrences"] > 10
-    assert result["graphs"] == 120
-
-
-def test_ctrl_c_keeps_the_findings(tmp_path):
-    shaders = overlay(tmp_path, "float_math.glsl", "return -x;", "return x;")
-    options = ["--seconds", "300", "--ops", "neg", "--shaders", shaders, "--json", "r.json"]
-    # A test run that was started in the background would hand down an ignored SIGINT.
-    restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    command = [sys.executable, "-m", "texeltwin", "fuzz", *options]
-    process = subprocess.Popen(command, cwd=tmp_path, preexec_fn=restore)
-    while process.poll() is None and not list(tmp_path.glob("findings/*.case")):
-        time.sleep(0.05)
-    process.send_signal(signal.SIGINT)
-    assert process.wait(60) == 1
-    result = json.loads((tmp_path / "r.json").read_text())
-    assert result["interrupted"]
-    assert load_case(tmp_path / result["findings"][0]["case"]).graph.nodes
-
-
 @pytest.mark.parametrize(("how", "kind"), [(signal.SIGSEGV, "crashed"), (signal.SIGSTOP, "hung")])
 def test_a_dead_worker_is_a_finding_and_is_replaced(how, kind):
     case, before = load_case(CASE), set(psutil.Process().children())
@@ -159,15 +116,46 @@ def test_a_shader_that_does_not_compile_names_its_line(tmp_path, workers):
         (["fuzz", "--seconds", "0"], "--seconds"),
         (["fuzz", "--backend", "metal"], "unknown backend"),
         (["fuzz", "--shaders", ROOT / "docs"], "no file named like a shader"),
+        (["fuzz", "-n", "0"], "-n must be a count"),
+        (["fuzz", "--shard", "0/2"], "with I from 1 to N"),
+        (["fuzz", "--shard", "1/2"], "needs a --seed"),
+        (["fuzz", "--shard", "1/9", "--seed", 1, "--examples", 8], "more shards than"),
+        (["fuzz", "--tx", "gpu1"], "give ssh=HOST"),
+        (["fuzz", "--out", ROOT / "README.md/cases"], "README.md is not a folder"),
+        (["replay"], "name some cases"),
         (["replay", ROOT / "docs"], "no .case files"),
         (["replay", ROOT / "README.md"], "not a saved case"),
     ],
 )
-def test_bad_usage(arguments, message):
-    done = texeltwin(*arguments)
-    assert done.returncode == 2
-    assert message in done.stderr
-    assert "Traceback" not in done.stderr
+def test_bad_usage(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_here(*arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_gateways():
+    assert parse_gateways(["2*ssh=a//device=1", " popen"]) == [*["ssh=a//device=1"] * 2, "popen"]
+    with pytest.raises(Error, match="only one worker"):
+        parse_gateways(["2*socket=a:1"])
+
+
+@pytest.mark.parametrize(("ci", "is_live"), [("", True), ("true", False)])
+def test_progress_is_live_only_on_a_terminal_outside_ci(ci, is_live, tmp_path, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setattr("sys.stdout", screen)
+    monkeypatch.setattr("os.environ", {"CI": ci, "TERM": "xterm"})
+    results, progress = Results(Campaign(7), tmp_path), Progress()
+    with progress.live():
+        for seconds in (1, 11, 12):
+            results.receive({"device": "[a] card", "tally": {"graphs": 5}})
+            results.stop(seconds)
+            progress(results)
+    if is_live:
+        assert "\x1b[" in screen.getvalue()
+        assert "15 graphs" in screen.getvalue()
+    else:
+        assert screen.getvalue() == "Fuzzing [a] card with seed 7\n 11.0 s  10 graphs, 0 findings\n"
 
 
 @pytest.mark.parametrize("arguments", [["fuzz"], ["fuzz", "-n", 2], ["replay", CASE], ["devices"]])

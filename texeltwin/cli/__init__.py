@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from texeltwin.cli import check, devices, fuzz, layout, ops, profile, replay
+from texeltwin.cli import check, devices, fuzz, layout, merge, ops, profile, replay
 from texeltwin.cli.common import Status
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     fuzz.fuzz,
     replay.replay,
+    merge.merge,
     check.check,
     profile.profile,
     layout.layout,

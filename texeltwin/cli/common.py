@@ -1,12 +1,17 @@
-"""What the commands share: options, exit statuses and JSON output."""
+"""What the commands share: options, settings, exit statuses and JSON output."""
 
 import json
 import math
+import os
+from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from texeltwin.fuzz.settings import Settings
 
 
 class Status(IntEnum):
@@ -36,12 +41,46 @@ ShadersOption = Annotated[
     ),
 ]
 ValidateOption = Annotated[
-    bool, typer.Option("--validate", help="Turn the validation layer's messages into findings.")
+    bool,
+    typer.Option(
+        "--validate/--no-validate", help="Turn the validation layer's messages into findings."
+    ),
 ]
-TimeoutOption = Annotated[float, typer.Option(min=0.1, help="Seconds after which a case has hung.")]
+TimeoutOption = Annotated[
+    float, typer.Option(min=0.1, max=86400, help="Seconds after which a case has hung.")
+]
 JsonOption = Annotated[
     Path | None, typer.Option("--json", dir_okay=False, help="Also write the result to this file.")
 ]
+JunitOption = Annotated[Path | None, typer.Option(dir_okay=False, help="Write JUnit XML here.")]
+MarkdownOption = Annotated[
+    Path | None, typer.Option(dir_okay=False, help="Write a summary in Markdown here.")
+]
+HtmlOption = Annotated[
+    Path | None, typer.Option(dir_okay=False, help="Write a self-contained report here.")
+]
+OutOption = Annotated[Path, typer.Option(file_okay=False, help="Where to save failing cases.")]
+
+
+def settings_with(context: typer.Context, **options: Any) -> "Settings":
+    """The project's settings, overridden by those of `options` that the user typed."""
+    from texeltwin.fuzz.settings import find_settings
+
+    def is_typed(name: str) -> bool:
+        source = context.get_parameter_source(name)
+        return source is not None and source.name == "COMMANDLINE"
+
+    return replace(find_settings(), **{name: x for name, x in options.items() if is_typed(name)})
+
+
+def require_writable(*paths: Path | None) -> None:
+    """Before a long run, and not after it."""
+    from texeltwin.reference.errors import require
+
+    for path in filter(None, paths):
+        there = next(x for x in (path, *path.parents) if x.exists())
+        require(there == path or there.is_dir(), f"cannot write {path}: {there} is not a folder")
+        require(os.access(there, os.W_OK), f"cannot write {path}: {there} is read-only")
 
 
 def _strict(value: Any) -> Any:

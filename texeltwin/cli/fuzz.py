@@ -1,9 +1,10 @@
+import contextlib
 import difflib
-import math
 import os
 import re
 import secrets
-import shlex
+import signal
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,19 +13,23 @@ import typer
 from texeltwin.cli.common import (
     BackendOption,
     DeviceOption,
+    HtmlOption,
     JsonOption,
+    JunitOption,
+    MarkdownOption,
+    OutOption,
     ShadersOption,
-    Status,
     TimeoutOption,
     ValidateOption,
-    write_json,
+    require_writable,
+    settings_with,
 )
 
 if TYPE_CHECKING:
-    from texeltwin.fuzz.results import Results
+    from texeltwin.fuzz.batches import Campaign
+    from texeltwin.fuzz.settings import Settings
 
 DEFAULT_SECONDS = 60.0
-_PLAIN_LINE_SECONDS = 10
 # Names that people know these ops by.
 _ALIASES = {
     **dict.fromkeys(
@@ -63,62 +68,54 @@ def parse_ops(text: str) -> tuple[str, ...]:
     return tuple(op for op in OPS if op in wanted)
 
 
-class _Progress:
-    """One live line on a terminal, and a plain line now and then in a log."""
+def _parse_shard(text: str, settings: "Settings") -> tuple[int, int]:
+    from texeltwin.reference.errors import Error, require
 
-    def __init__(self) -> None:
-        from rich.console import Console
-
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-        self.live = self._console.status("starting")
-        self._devices = self._findings = 0
-        self._next_line = float(_PLAIN_LINE_SECONDS)
-
-    def __call__(self, results: "Results") -> None:
-        for device in results.devices[self._devices :]:
-            self._console.print(f"Fuzzing {device} with seed {results.campaign.seed}")
-        for cause in list(results.findings)[self._findings :]:
-            self._console.print(f"{results.seconds:5.1f} s  found {cause}")
-        self._devices, self._findings = len(results.devices), len(results.findings)
-        line = f"{results.seconds:5.1f} s  {results.tally.graphs} graphs, {self._findings} findings"
-        self.live.update(line)
-        if not self._console.is_terminal and results.seconds >= self._next_line:
-            self._console.print(line)
-            self._next_line = results.seconds + _PLAIN_LINE_SECONDS
+    match = re.fullmatch(r"\s*(\d+)\s*(?:/|of)\s*(\d+)\s*", text)
+    if not (match and 1 <= int(match[1]) <= int(match[2])):
+        raise Error(f"--shard must be I/N, with I from 1 to N, not {text!r}")
+    require(settings.seed is not None, "--shard needs a --seed, the same for every shard")
+    count = int(match[2])
+    require(count <= (settings.examples or count), "there are more shards than --examples")
+    return int(match[1]), count
 
 
-def _print_summary(results: "Results") -> None:
-    from texeltwin.formats.case import load_case
-    from texeltwin.fuzz.batches import combinations
-    from texeltwin.fuzz.results import replay_command
+def _campaign(settings: "Settings", shard: str | None) -> "Campaign":
+    from texeltwin.fuzz.batches import Campaign
+    from texeltwin.fuzz.strategies import ALL_OPS
+    from texeltwin.reference.errors import require
 
-    for cause, saved in results.findings.items():
-        print(f"\n{saved.finding}")
-        print(*(f"    {line}" for line in str(load_case(saved.path).graph).splitlines()), sep="\n")
-        print(
-            f"  seen {results.occurrences[cause]} times"
-            + ", but did not repeat" * saved.intermittent
-        )
-        print(f"  {replay_command(saved.path, results.campaign.target)}")
-        if report := results.reports.get(cause):
-            runner = shlex.join(["python", str(report.with_name("run_finding.py")), str(report)])
-            print(f"  confirmed against eager PyTorch: {runner}")
-        elif cause in results.reports:
-            print("  not confirmed: eager PyTorch also misses the bounds, or cannot run it")
-    tally, total = results.tally, len(combinations(results.campaign.ops))
-    counts = f"{tally.graphs} graphs, {tally.nodes} nodes and {tally.executions} runs"
-    print(f"\n{counts} in {results.seconds:.1f} s")
-    if tally.unsupported:
-        print(f"{tally.unsupported} more graphs were not supported")
-    unjudged = tally.unjudged / max(tally.elements, 1)
-    print(f"{tally.elements} elements compared, {unjudged:.2%} unjudged")
-    if any(name.startswith("shader") for name in tally.coverage):
-        reached = total - len(results.unreached())
-        print(f"{reached} of {total} combinations of op, dtype, storage and packing reached")
-    print(f"{len(results.findings)} findings" + ", interrupted" * results.interrupted)
+    seconds, examples = settings.seconds, settings.examples
+    require(seconds is None or seconds > 0, "--seconds must be above 0")
+    return Campaign(
+        seed=secrets.randbelow(2**31) if settings.seed is None else settings.seed,
+        seconds=DEFAULT_SECONDS if seconds is None and examples is None else seconds,
+        examples=examples,
+        ops=ALL_OPS if settings.ops is None else parse_ops(settings.ops),
+        target=settings.target,
+        shrink_seconds=settings.shrink_seconds,
+        timeout=settings.timeout,
+        max_findings=settings.max_findings,
+        shard=(1, 1) if shard is None else _parse_shard(shard, settings),
+        known=settings.known_failures,
+    )
+
+
+def _gateways(workers: int | str, tx: list[str]) -> list[str]:
+    """One for each worker. A single worker on this host needs none."""
+    from texeltwin.reference.errors import require
+
+    count = str(os.cpu_count() or 1) if workers == "auto" else str(workers)
+    require(count.isdecimal() and (int(count) or tx), "-n must be a count, or auto")
+    if int(count) == 1 and not tx:
+        return []
+    from texeltwin.fuzz.distributed import parse_gateways
+
+    return ["popen"] * int(count) + parse_gateways(tx)
 
 
 def fuzz(
+    context: typer.Context,
     seconds: Annotated[float | None, typer.Option(help="How long to run.  [default: 60]")] = None,
     examples: Annotated[int | None, typer.Option(min=1, help="How many graphs to run.")] = None,
     seed: Annotated[
@@ -128,8 +125,21 @@ def fuzz(
         str | None, typer.Option(help="Only these ops, such as convolution,add.")
     ] = None,
     workers: Annotated[
-        str, typer.Option("-n", "--workers", help="How many processes, or auto.")
-    ] = "1",
+        str | None,
+        typer.Option(
+            "-n", "--workers", help="How many workers here, or auto.  [default: 1, or 0 with --tx]"
+        ),
+    ] = None,
+    tx: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="GATEWAY",
+            help="Add workers as pytest-xdist does: ssh=HOST, 4*ssh=HOST or socket=HOST:PORT.",
+        ),
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Run only the I-th of N parts, from 1.")
+    ] = None,
     backend: BackendOption = "vulkan",
     export: Annotated[
         bool, typer.Option("--export", help="Go through ExecuTorch's exporter, to test it as well.")
@@ -137,9 +147,7 @@ def fuzz(
     device: DeviceOption = None,
     shaders: ShadersOption = None,
     validate: ValidateOption = False,
-    out: Annotated[Path, typer.Option(file_okay=False, help="Where to save failing cases.")] = Path(
-        "findings"
-    ),
+    out: OutOption = Path("findings"),
     shrink_seconds: Annotated[
         float, typer.Option(min=0, help="The most to spend on shrinking each finding.")
     ] = 8,
@@ -148,41 +156,55 @@ def fuzz(
     ] = None,
     timeout: TimeoutOption = 30,
     json: JsonOption = None,
+    junit: JunitOption = None,
+    markdown: MarkdownOption = None,
+    html: HtmlOption = None,
 ) -> None:
     """Generate graphs, run them on a backend, and check every result against the reference."""
-    from texeltwin.backends.registry import EXPORT, Target, executorch_runtime
-    from texeltwin.fuzz import campaign
-    from texeltwin.fuzz.batches import Campaign
+    from texeltwin.backends.registry import EXPORT, executorch_runtime
+    from texeltwin.cli.conclusion import conclude
+    from texeltwin.cli.progress import Progress
+    from texeltwin.fuzz import campaign, shards
     from texeltwin.fuzz.results import Results
-    from texeltwin.fuzz.strategies import ALL_OPS
     from texeltwin.reference.errors import Error, require
 
-    require(seconds is None or 0 < seconds <= math.inf, "--seconds must be above 0")
-    require(
-        workers == "auto" or (workers.isdecimal() and int(workers) > 0),
-        "-n must be a count, or auto",
-    )
-    if export:
-        require(executorch_runtime(backend), "--export needs an executorch backend")
-        backend = backend.removesuffix(EXPORT) + EXPORT
-    settings = Campaign(
-        seed=secrets.randbelow(2**31) if seed is None else seed,
-        seconds=DEFAULT_SECONDS if seconds is None and examples is None else seconds,
-        examples=examples,
-        ops=ALL_OPS if ops is None else parse_ops(ops),
-        target=Target(backend, device, shaders, validate),
+    settings = settings_with(
+        context,
+        seed=seed,
+        ops=ops,
+        backend=backend,
+        device=device,
+        shaders=shaders,
+        validate=validate,
+        out=out,
         shrink_seconds=shrink_seconds,
-        timeout=timeout,
         max_findings=max_findings,
+        timeout=timeout,
     )
-    results, progress = Results(settings, out), _Progress()
-    with progress.live:
-        count = (os.cpu_count() or 1) if workers == "auto" else int(workers)
-        campaign.run(results, ["popen"] * count if count > 1 else [], progress)
-    results.finish()
-    _print_summary(results)
-    write_json(json, results.plain())
-    if results.findings or results.interrupted:
-        raise typer.Exit(Status.FINDINGS if results.findings else Status.INTERRUPTED)
-    if not results.tally.graphs:
-        raise Error("no graph was checked")
+    if (seconds, examples) != (None, None):  # Either replaces both of the project's.
+        settings = replace(settings, seconds=seconds, examples=examples)
+    if export:
+        require(executorch_runtime(settings.backend), "--export needs an executorch backend")
+        settings = replace(settings, backend=settings.backend.removesuffix(EXPORT) + EXPORT)
+    gateways = _gateways(workers or (0 if tx else settings.workers), tx or [])
+    require_writable(settings.out, json, junit, markdown, html)
+    results, progress = Results(_campaign(settings, shard), settings.out), Progress()
+    if shard:
+        shards.record_path(results).unlink(missing_ok=True)  # An old one would pass for this run's.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # How CI ends a job that runs over.
+    try:
+        with progress.live():
+            campaign.run(results, gateways, progress)
+        results.finish()
+        require(results.tally.graphs or results.interrupted, "no graph was checked")
+    except (Error, OSError) as error:
+        # Report what was found before it, if that can still be written.
+        results.error = str(error)
+        with contextlib.suppress(OSError):
+            conclude(results, json, junit, markdown, html)
+            if shard:
+                shards.write_record(results)
+        raise
+    if shard:
+        shards.write_record(results)
+    raise typer.Exit(conclude(results, json, junit, markdown, html))

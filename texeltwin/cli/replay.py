@@ -1,6 +1,7 @@
+import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -8,68 +9,102 @@ from texeltwin.cli.common import (
     BackendOption,
     DeviceOption,
     JsonOption,
+    JunitOption,
+    MarkdownOption,
     ShadersOption,
     Status,
     TimeoutOption,
     ValidateOption,
+    require_writable,
+    settings_with,
     write_json,
 )
 
+if TYPE_CHECKING:
+    from texeltwin.fuzz.gate import Outcome
+
+
+def _case_files(paths: list[Path]) -> list[Path]:
+    from texeltwin.formats.case import SUFFIX
+    from texeltwin.reference.errors import require
+
+    require(paths, "name some cases or folders, or list them as `cases` in [tool.texeltwin]")
+    files: dict[Path, Path] = {}
+    for path in paths:
+        for file in sorted(path.rglob(f"*{SUFFIX}")) if path.is_dir() else [path]:
+            files.setdefault(file.resolve(), file)
+    require(files, f"no {SUFFIX} files in {', '.join(map(str, paths))}")
+    return list(files.values())
+
+
+def _plain(outcomes: list["Outcome"]) -> dict[str, Any]:
+    from texeltwin.fuzz.gate import Grade
+
+    def details(grade: Grade) -> dict[str, str]:
+        return {x.name: x.detail for x in outcomes if x.grade == grade}
+
+    return {
+        "passed": list(details(Grade.PASSED)),
+        "findings": [
+            {**asdict(x.finding), "cause": x.finding.cause, "case": x.name}
+            for x in outcomes
+            if x.finding and x.grade == Grade.FAILED
+        ],
+        "known": details(Grade.KNOWN),
+        "fixed": list(details(Grade.FIXED)),
+        "not_run": details(Grade.NOT_RUN),
+    }
+
 
 def replay(
+    context: typer.Context,
     paths: Annotated[
-        list[Path], typer.Argument(exists=True, help="Saved cases, or folders of them.")
-    ],
+        list[Path] | None,
+        typer.Argument(
+            exists=True, help="Saved cases, or folders of them.  [default: from pyproject.toml]"
+        ),
+    ] = None,
     backend: BackendOption = "vulkan",
     device: DeviceOption = None,
     shaders: ShadersOption = None,
     validate: ValidateOption = False,
     timeout: TimeoutOption = 30,
     json: JsonOption = None,
+    junit: JunitOption = None,
+    markdown: MarkdownOption = None,
 ) -> None:
     """Run saved cases again: the regression gate."""
-    from texeltwin.backends.registry import Target
-    from texeltwin.formats.case import SUFFIX, load_case
+    from texeltwin.cli.summaries import Summary, counted
+    from texeltwin.fuzz.gate import Grade, Outcome, replay_case
     from texeltwin.fuzz.worker import Worker
-    from texeltwin.reference.errors import Error, require
+    from texeltwin.reference.errors import require
 
-    files = [
-        file
-        for path in paths
-        for file in (sorted(path.rglob(f"*{SUFFIX}")) if path.is_dir() else [path])
-    ]
-    require(files, f"no {SUFFIX} files in {', '.join(map(str, paths))}")
-    findings: list[dict[str, Any]] = []
-    passed, not_run = [], {}
-    with Worker(Target(backend, device, shaders, validate), timeout) as worker:
-        print(f"Replaying on {worker.description}")
-        for file in dict.fromkeys(files):
-            try:
-                case = load_case(file)
-            except Error as error:
-                not_run[str(file)] = str(error)
-                continue
-            verdict = worker.judge(case)
-            if verdict.finding:
-                findings.append({**asdict(verdict.finding), "case": str(file)})
-                print(f"FAILED {file}\n  {verdict.finding}")
-            elif verdict.unsupported:
-                not_run[str(file)] = f"{file} is not supported: {verdict.unsupported}"
-            else:
-                passed.append(str(file))
-                print(f"passed {file}")
-    print(
-        f"{len(passed)} passed, {len(findings)} failed"
-        + f", {len(not_run)} not run" * bool(not_run)
+    settings = settings_with(
+        context, backend=backend, device=device, shaders=shaders, validate=validate, timeout=timeout
     )
-    write_json(
-        json,
-        {
-            "devices": [worker.description],
-            "passed": passed,
-            "findings": findings,
-            "not_run": not_run,
-        },
+    files = _case_files(
+        paths or [*settings.cases, *(Path(x.case) for x in settings.known_failures)]
     )
-    require(not not_run, "\n".join(not_run.values()))
-    raise typer.Exit(Status.FINDINGS if findings else Status.CLEAN)
+    require_writable(json, junit, markdown)
+    start, devices, outcomes = time.monotonic(), [], []
+    try:
+        with Worker(settings.target, settings.timeout) as worker:
+            devices.append(worker.description)
+            print(f"Replaying on {worker.description}", flush=True)
+            for file in files:
+                outcomes.append(outcome := replay_case(file, worker, settings))
+                is_good = outcome.grade in (Grade.PASSED, Grade.KNOWN)
+                line = f"{outcome.grade if is_good else outcome.grade.upper()} {file}"
+                print(line + f"\n  {outcome.detail}" * bool(outcome.detail), flush=True)
+    except BaseException as error:  # The reports of a gate that could not run must not look clean.
+        why = str(error) or "interrupted"
+        outcomes += [Outcome(str(file), Grade.NOT_RUN, why) for file in files[len(outcomes) :]]
+        raise
+    finally:
+        print(counts := counted(outcomes))
+        plain = _plain(outcomes)
+        write_json(json, {"devices": devices, **plain})
+        summary = Summary("replay", devices, [counts], outcomes, time.monotonic() - start)
+        summary.write(junit, markdown)
+    require(not plain["not_run"], "\n".join(plain["not_run"].values()))
+    raise typer.Exit(Status.FINDINGS if plain["findings"] or plain["fixed"] else Status.CLEAN)

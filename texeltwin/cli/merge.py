@@ -1,0 +1,43 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from texeltwin.cli.common import (
+    HtmlOption,
+    JsonOption,
+    JunitOption,
+    MarkdownOption,
+    OutOption,
+    require_writable,
+    settings_with,
+)
+
+
+def merge(
+    context: typer.Context,
+    folders: Annotated[
+        list[Path],
+        typer.Argument(
+            exists=True, file_okay=False, help="The shards' --out folders, or one that holds them."
+        ),
+    ],
+    out: OutOption = Path("findings"),
+    json: JsonOption = None,
+    junit: JunitOption = None,
+    markdown: MarkdownOption = None,
+    html: HtmlOption = None,
+) -> None:
+    """Join the results of `fuzz --shard`, keeping the smallest case of each cause."""
+    from texeltwin.cli.conclusion import conclude
+    from texeltwin.fuzz import shards
+    from texeltwin.reference.errors import require
+
+    out = settings_with(context, out=out).out
+    require_writable(out, json, junit, markdown, html)
+    results = shards.merge(folders, out)
+    for device in results.devices:
+        print(f"Fuzzed {device}")
+    status = conclude(results, json, junit, markdown, html)
+    require(not results.error, str(results.error))
+    raise typer.Exit(status)
