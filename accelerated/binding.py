@@ -2,7 +2,7 @@
 
 import array
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import compress
 
 import numpy as np
@@ -17,8 +17,6 @@ from texeltwin.accelerated.memory import (
     IMAGE_FORMATS,
     ITEM_SIZES,
     Buffer,
-    Image,
-    Resource,
     pack_descriptor,
 )
 from texeltwin.accelerated.pipelines import Pipelines
@@ -64,9 +62,9 @@ class Binder:
         # Which words are constants, for a quick check that none of them has changed.
         self._masks: dict[object, list[bool]] = {}
 
-    def learn(self, dispatch: Dispatch, words: Sequence[int]) -> None:
+    def learn(self, dispatch: Dispatch) -> None:
         """Keep as constants only the words that have had one value at every shape so far."""
-        key = (dispatch.site, dispatch.shader, len(words))
+        words, key = dispatch.words, _site(dispatch)
         known = self._constants.get(key)
         if known is None:
             floats = set(_float_words(dispatch))
@@ -78,9 +76,9 @@ class Binder:
         )
         self._masks[key] = [word is not None for word in self._constants[key]]
 
-    def kernel(self, dispatch: Dispatch, word_count: int) -> Kernel:
+    def kernel(self, dispatch: Dispatch) -> Kernel:
         ports = []
-        for name, access in zip(("y", *dispatch.inputs), dispatch.accesses):
+        for name, access in dispatch.accesses.items():
             resource = access.tensor.resource
             port = _port(
                 name, access.tensor.dtype, resource.storage if dispatch.specialized else None
@@ -92,13 +90,15 @@ class Binder:
             dispatch.shader,
             dispatch.defines,
             tuple(ports),
-            self._constants[dispatch.site, dispatch.shader, word_count]
-            if dispatch.specialized
-            else None,
+            self._constants[_site(dispatch)] if dispatch.specialized else None,
             tuple([x.options for x in dispatch.params.values() if type(x) is Choice]),
             dispatch.status is not None,
-            self._features[dispatch.y.tensor.dtype],
+            self._features[ports[0].dtype],
         )
+
+
+def _site(dispatch: Dispatch) -> Hashable:
+    return (dispatch.site, dispatch.shader, len(dispatch.words))
 
 
 def _float_words(dispatch: Dispatch) -> Iterator[int]:
@@ -108,7 +108,7 @@ def _float_words(dispatch: Dispatch) -> Iterator[int]:
         if isinstance(value, float):
             yield start
         start += len(value) if type(value) is tuple else 1
-    for access in dispatch.accesses:
+    for access in dispatch.accesses.values():
         if isinstance(access.tensor.resource, Literal):
             yield from (start + i for i in _LITERAL_WORDS)
         start += ACCESS_WORDS
@@ -119,59 +119,52 @@ class Batch:
 
     def __init__(self, binder: Binder, dispatches: Sequence[Dispatch]) -> None:
         self._binder, self._dispatches = binder, dispatches
-        self._kernels, self._ranges, blocks, end = [], [], [], 0
-        all_words = [dispatch.words() for dispatch in dispatches]
+        # The repeats of a dispatch have its very list of words.
+        distinct = {id(dispatch.words): dispatch for dispatch in dispatches}
         # Dispatches that share a site must all be seen before any of them gets its kernel.
-        for dispatch, words in zip(dispatches, all_words):
+        for dispatch in distinct.values():
             if dispatch.specialized:
-                binder.learn(dispatch, words)
-        for dispatch, words in zip(dispatches, all_words):
-            self._kernels.append(binder.kernel(dispatch, len(words)))
-            block = (
-                array.array("i", words).tobytes().ljust(round_up(4 * len(words), ALIGNMENT), b"\0")
-            )
-            blocks.append(block)
-            self._ranges.append((end, len(block)))
-            end += len(block)
-        self.params = np.frombuffer(b"".join(blocks), np.uint8)
+                binder.learn(dispatch)
+        self._kernels = {key: binder.kernel(dispatch) for key, dispatch in distinct.items()}
+        self._params = [dispatch.params for dispatch in distinct.values()]
+        self._ranges, blocks = {}, bytearray()
+        for key, dispatch in distinct.items():
+            size = round_up(4 * len(dispatch.words), ALIGNMENT)
+            self._ranges[key] = (len(blocks), size)
+            blocks += array.array("i", dispatch.words).tobytes().ljust(size, b"\0")
+        self.params = np.frombuffer(blocks, np.uint8)
 
     def bind(self, params: Buffer, sets: DescriptorSets) -> list[Bound]:
         """Call this once the resources have memory. `params` must hold ours whenever they run."""
         binder, dispatches = self._binder, self._dispatches
-        pipelines = binder.pipelines.get(self._kernels, [x.params for x in dispatches])
-        resources = [_resources(dispatch) for dispatch in dispatches]
-        keys = list(zip(pipelines, self._ranges, resources))
+        found = binder.pipelines.get(list(self._kernels.values()), self._params)
+        pipelines = dict(zip(self._kernels, found))
+        keys = [
+            (pipelines[id(x.words)], self._ranges[id(x.words)], x.resources) for x in dispatches
+        ]
         handles = sets.get(keys, lambda i: self._descriptors(i, params))
         bound = []
-        for dispatch, pipeline, handle, (y, *inputs) in zip(
-            dispatches, pipelines, handles, resources
-        ):
+        for dispatch, (pipeline, _, resources), handle in zip(dispatches, keys, handles):
             rows = ceil_div(dispatch.workgroups, binder.limits.workgroups)
             grid = (ceil_div(dispatch.workgroups, rows), rows)
-            reads, writes = list(filter(None, inputs)), list(filter(None, (y, dispatch.status)))
+            reads = list(filter(None, resources[1:]))
+            writes = list(filter(None, (resources[0], dispatch.status)))
             bound.append(Bound(dispatch.shader, pipeline, handle, grid, reads, writes))
         return bound
 
     def _descriptors(self, i: int, params: Buffer) -> bytes:
-        dispatch, page_bytes = self._dispatches[i], self._binder.page_bytes
-        start, size = self._ranges[i]
+        binder, dispatch = self._binder, self._dispatches[i]
+        start, size = self._ranges[id(dispatch.words)]
         parts = [pack_descriptor(params.number, params.offset + start, size)]
         if dispatch.status:
-            parts.append(dispatch.status.descriptors(page_bytes))
-        for port, access in zip(self._kernels[i].ports, dispatch.accesses):
-            resource = access.tensor.resource
+            parts.append(dispatch.status.descriptors(binder.page_bytes))
+        for port, resource in zip(self._kernels[id(dispatch.words)].ports, dispatch.resources):
             for storage in port.storages:
-                if storage != resource.storage:
+                if resource is None or storage != resource.storage:
                     serial = i + 1 if port.writable else 0
-                    parts.append(self._binder.stand_ins.get(port.dtype, serial)[storage])
+                    parts.append(binder.stand_ins.get(port.dtype, serial)[storage])
                 elif isinstance(resource, Buffer):
-                    parts.append(resource.descriptors(page_bytes))
-                elif isinstance(resource, Image):
+                    parts.append(resource.descriptors(binder.page_bytes))
+                else:
                     parts.append(resource.descriptor)
         return b"".join(parts)
-
-
-def _resources(dispatch: Dispatch) -> tuple[Resource | None, ...]:
-    return tuple(
-        [None if isinstance(r := x.tensor.resource, Literal) else r for x in dispatch.accesses]
-    )

@@ -4,10 +4,10 @@ Shaders count dims from the end, so `.low.x` of an Index is the last dim (the wi
 """
 
 from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from texeltwin.accelerated.memory import Buffer
+from texeltwin.accelerated.memory import Buffer, Resource
 from texeltwin.accelerated.tensor import Literal, Tensor
 from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.interpreter import literal
@@ -100,13 +100,33 @@ def unit(dim: int) -> Shape:
     return _UNITS[-1 - dim]
 
 
+def words_of(params: Mapping[str, Any], accesses: Iterable[Access]) -> list[int]:
+    words: list[int] = []
+    for value in params.values():
+        if isinstance(value, int):
+            words.append(value)
+        elif isinstance(value, float):
+            words.append(float_bits(value))
+        elif isinstance(value, Choice):
+            words.append(value.options.index(value.name))
+        else:
+            words += value
+    for access in accesses:
+        words += access.words()
+    return words
+
+
 class Dispatch(NamedTuple):
+    # The memory of each access: None for a literal.
+    resources: tuple[Resource | None, ...]
     shader: str
     workgroups: int
-    y: Access
-    inputs: Mapping[str, Access]
+    # By their names in the shader. The first is the output, `y`.
+    accesses: Mapping[str, Access]
     # Integers, floats, Choices, and tuples of integers: ivec2, ivec4, Index or Space by length.
     params: Mapping[str, Any]
+    # The parameters and then the accesses, as the shader reads them.
+    words: list[int]
     # Preprocessor macros, for what must be known when the shader is compiled.
     defines: tuple[tuple[str, int | str], ...]
     # The same at every shape, so that what varies in it can be learnt.
@@ -115,9 +135,9 @@ class Dispatch(NamedTuple):
     # Where the shader reports bad data, if it can meet any.
     status: Buffer | None = None
 
-    @property
-    def accesses(self) -> tuple[Access, ...]:
-        return (self.y, *self.inputs.values())
+    def on(self, resources: tuple[Resource | None, ...]) -> "Dispatch":
+        """The same work on other memory, of the same storages and sizes."""
+        return Dispatch(resources, *self[1:])
 
     @property
     def label(self) -> str:
@@ -125,18 +145,3 @@ class Dispatch(NamedTuple):
         chosen = [x.name for x in self.params.values() if type(x) is Choice and x.name != "none"]
         chosen += [name.lower() for name, x in self.defines if x and name in VARIANT_MACROS]
         return f"{self.shader}.comp" + (f" ({', '.join(chosen)})" if chosen else "")
-
-    def words(self) -> list[int]:
-        words: list[int] = []
-        for value in self.params.values():
-            if isinstance(value, int):
-                words.append(value)
-            elif isinstance(value, float):
-                words.append(float_bits(value))
-            elif isinstance(value, Choice):
-                words.append(value.options.index(value.name))
-            else:
-                words += value
-        for access in self.accesses:
-            words += access.words()
-        return words

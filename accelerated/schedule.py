@@ -1,5 +1,6 @@
 """A graph at one set of shapes, as a list of dispatches."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from texeltwin.accelerated.dispatch import Dispatch
 from texeltwin.accelerated.fusion import chains
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.memory import ITEM_SIZES, Buffer, Use
+from texeltwin.accelerated.repeats import Lowered, Repeats, geometry
 from texeltwin.accelerated.slots import Placed, Slots
 from texeltwin.accelerated.step import ANYWHERE, LOWERINGS, Step
 from texeltwin.accelerated.tensor import Tensor, channels_last
@@ -90,6 +92,7 @@ class Scheduler:
         self.state_uploads = list(self.pending)
         self._values: dict[str, Tensor] = {}
         self._placed: dict[str, Placed] = {}
+        self._repeats, self._repeated = Repeats(), dict(self._find_repeated())
 
     def placement(self, name: str, default: Placement = ANYWHERE) -> Placement:
         if name in self._textures:
@@ -161,6 +164,7 @@ class Scheduler:
 
     def schedule(self, metas: Metas) -> Schedule:
         self.metas, self._values, self._placed = metas, dict(self._states), {}
+        self._repeats.new_shape()
         schedule = Schedule()
         for position, x in enumerate(self.graph.inputs):
             if isinstance(x, Input):
@@ -172,7 +176,7 @@ class Scheduler:
                 self._values[x.name] = step.copy(staging, step.result(order))
                 schedule.stages.append(Stage(x.name, self._placed.get(x.name), step.dispatches))
         for time, chain in enumerate(self._chains, 1):
-            schedule.stages += self._lower(chain, time)
+            schedule.stages += self._stages(chain, time)
         end = len(self._chains) + 1
         for position, name in enumerate(self.graph.outputs):
             step = Step(self, name, time=end, site=f"output {position}")
@@ -183,20 +187,45 @@ class Scheduler:
         schedule.commits = self._commit(end + 1)
         return schedule
 
-    def _lower(self, chain: Sequence[Node], time: int) -> Iterator[Stage]:
+    def _stages(self, chain: Sequence[Node], time: int) -> Iterator[Stage]:
         # An addend may broadcast the product to a larger shape, which no epilogue can.
         fused = self.metas[chain[0].output] == self.metas[chain[-1].output]
         for nodes in [chain] if fused else [[node] for node in chain]:
-            name = nodes[-1].output
-            step = Step(self, name, nodes, time)
-            result = LOWERINGS[step.node.op](step, **step.node.attrs_in(self.metas))
-            if name not in self._placed and name in self.graph.placements:
-                result = step.copy(result, step.result())
-            self._values[name] = result
-            if step.dispatches:
-                yield Stage(
-                    name, self._placed.get(name), step.dispatches, tuple(x.output for x in nodes)
-                )
+            result, placed, dispatches = (self._lower_once if fused else self._lower)(nodes, time)
+            self._values[name := nodes[-1].output] = result
+            if dispatches:
+                yield Stage(name, placed, dispatches, tuple([x.output for x in nodes]))
+
+    def _lower(self, nodes: Sequence[Node], time: int) -> Lowered:
+        name = nodes[-1].output
+        step = Step(self, name, nodes, time)
+        result = LOWERINGS[step.node.op](step, **step.node.attrs_in(self.metas))
+        if name not in self._placed and name in self.graph.placements:
+            result = step.copy(result, step.result())
+        return Lowered(result, self._placed.get(name), step.dispatches)
+
+    def _lower_once(self, chain: Sequence[Node], time: int) -> Lowered:
+        name, values, metas = chain[-1].output, self._values, self.metas
+        if name not in self._repeated:
+            return self._lower(chain, time)
+        form, needs = self._repeated[name]
+        key = (form, *[geometry(values[x]) if x in values else metas[x] for x in needs])
+        operands = [values[x].memory for x in needs if x in values]
+        lowered = self._repeats.lower(name, key, operands, lambda: self._lower(chain, time))
+        for dispatch in lowered.dispatches:
+            self.slots.keep(dispatch.resources, time)
+        return lowered
+
+    def _find_repeated(self) -> Iterator[tuple[str, tuple[int, list[str]]]]:
+        """For each chain that is like another, a number for its form and the values it reads."""
+        alike = defaultdict(list)
+        for chain in self._chains:
+            name, needs = chain[-1].output, [x for node in chain for x in node.needs]
+            place = (self.placement(name), name in self.graph.placements)
+            shared = tuple(map({x: i for i, x in enumerate(needs)}.get, needs))
+            alike[tuple([x.form for x in chain]), place, shared].append((name, needs))
+        for form, group in enumerate(alike.values()):
+            yield from ((name, (form, needs)) for name, needs in group if len(group) > 1)
 
     def _commit(self, time: int) -> list[Dispatch]:
         step = Step(self, "", time=time, site="state")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from texeltwin.accelerated.dispatch import Access, Dispatch, lanes, space, unit
+from texeltwin.accelerated.dispatch import Access, Dispatch, lanes, space, unit, words_of
 from texeltwin.accelerated.memory import Use
 from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import Shape
@@ -149,15 +149,18 @@ class Step:
         if scheduler.options.poison and self.nodes and shader != "conv_prepack":
             y = y._replace(padding=1)
         defines.setdefault("WORKGROUP", self.workgroup)
-        scheduler.slots.keep([x.tensor.resource for x in inputs.values()], self.time)
+        accesses = {"y": y, **inputs}
+        resources = tuple([x.tensor.memory for x in accesses.values()])
+        scheduler.slots.keep(resources, self.time)
         site = site or (self.site, len(self.dispatches))
         self.dispatches.append(
             Dispatch(
+                resources,
                 shader,
                 workgroups,
-                y,
-                inputs,
+                accesses,
                 params,
+                words_of(params, accesses.values()),
                 tuple(defines.items()),
                 site,
                 self.specialized,

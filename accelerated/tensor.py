@@ -97,6 +97,11 @@ class Tensor(NamedTuple):
         return cls(Literal(value), dtype)
 
     @property
+    def memory(self) -> Resource | None:
+        resource = self.resource
+        return None if isinstance(resource, Literal) else resource
+
+    @property
     def numel(self) -> int:
         return math.prod(self.sizes)
 

@@ -54,6 +54,12 @@ class Node:
         """The names of all the values that it depends on."""
         return (*(x for x in self.inputs if isinstance(x, str)), *self.symbols)
 
+    @cached_property
+    def form(self) -> str:
+        """Nodes of one form compute the same function of their `needs`."""
+        attrs = self.attrs_in(dict.fromkeys(self.symbols, Sym("")))
+        return repr((self.op, ["" if isinstance(x, str) else x for x in self.inputs], attrs))
+
     def attrs_in(self, metas: Metas) -> Mapping[str, Any]:
         """The attributes, with each Sym replaced by its present value."""
         if not self.symbols:
@@ -204,8 +210,12 @@ class Graph:
         data = {
             x.name: given for x, given in zip(self.inputs, inputs) if isinstance(given, np.ndarray)
         }
+        known: dict[Any, Meta | int] = {}  # Most models repeat their blocks.
         for node in self.nodes:
-            metas[node.output] = node.infer(metas, data)
+            key = (node.form, *map(metas.get, node.needs)) if node.op in OPS else node.output
+            if key not in known:
+                known[key] = node.infer(metas, data)
+            metas[node.output] = known[key]
         for state in self.states:
             if metas[state.next] != metas[state.name]:
                 raise Error(f"state {state.name} is {metas[state.name]}, not {metas[state.next]}")
