@@ -1,12 +1,15 @@
 import json
 import os
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
 from graphs import texeltwin
 
 from texeltwin.cli.layout import parse_integers
-from texeltwin.reference import Error
+from texeltwin.cli.model import layout_options
+from texeltwin.reference import Error, Options
 
 
 @pytest.mark.parametrize(
@@ -84,3 +87,45 @@ def test_the_pictures_show_every_element(tmp_path):
         text.text for text in ElementTree.parse(tmp_path / "a.svg").findall("{*}text")
     }
     assert "only part" in texeltwin("layout", "64,512,224,224").stdout
+
+
+def test_a_position_can_be_asked_about_as_it_was_printed(tmp_path):
+    assert facts(tmp_path, "2,5,3,3", "--texel", "(0, 2, 2, 3)")["elements"] == [[1, 3, 2, 0]]
+
+
+@pytest.mark.parametrize(
+    ("storage", "packed"),
+    [
+        ("Texture-3D", "W"),
+        ("kTexture3D", "kWidthPacked"),
+        ("TEXTURE_3D", "TENSOR_WIDTH_PACKED"),
+        ("texture3d", "0"),
+    ],
+)
+def test_layouts_as_people_spell_them(storage, packed):
+    assert layout_options(storage, packed) == Options("texture_3d", 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("2,5,3,3 --texel 9,9,9", "texel (9, 9, 9) is outside the image extents (3, 3, 4)"),
+        ("2,5,3,3 --texel 0,0,0,4", "a lane is"),
+        ("2,5,3,3 --storage texture", "--storage must be one of"),
+        ("2,5,3,3 --groups 2", "needs --prepack"),
+        ("8,3,3,3 --prepack rows --storage buffer", "leave out"),
+        ("1,64,224,224 --svg a.svg", "up to 65536"),
+    ],
+)
+def test_bad_usage_prints_only_its_cause(arguments, message, tmp_path):
+    done = texeltwin("layout", *arguments.split(), cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+def test_it_imports_nothing_heavy(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "texeltwin", "layout", "2,3"]
+    done = subprocess.run([*command, "--svg", tmp_path / "a.svg"], capture_output=True, text=True)
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"cffi", "hypothesis", "jinja2", "pytest", "torch", "vulkan"}

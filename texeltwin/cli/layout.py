@@ -1,10 +1,11 @@
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from texeltwin.cli.common import JsonOption, write_json
+from texeltwin.cli.model import layout_options, one_of
 
 _BUFFER_FACTS = ("dim_order", "strides", "unsqueezed_strides")
 _TEXTURE_FACTS = ("axis_map", "padded_sizes", "image_extents", "logical_limits", "hashed_layout")
@@ -21,32 +22,43 @@ def parse_integers(text: str) -> tuple[int, ...]:
     return tuple(map(int, words))
 
 
-def _packed_dim(text: str) -> int:
-    from texeltwin.reference.errors import Error
+def _shown(name: str, fact: Any) -> str:
     from texeltwin.reference.layout import PACKED_DIMS
 
-    word = re.sub(r"^tensor_|[-_ ]?packed$", "", text.lower())
-    for number, name in enumerate(PACKED_DIMS):
-        if word == str(number) or (word and name.startswith(word)):
-            return number
-    raise Error(f"--packed must be width, height or channels, not {text!r}")
+    if name == "packed_dim" and fact < len(PACKED_DIMS):
+        return f"{fact} ({PACKED_DIMS[fact]})"
+    if name == "hashed_layout":
+        return f"{fact} ({fact:#07x})"
+    if name == "position":
+        return f"{fact}  {'(offset)' if len(fact) == 1 else '(x, y, z, lane)'}"
+    return str(fact).replace("None", "padding")
 
 
 def layout(
     shape: Annotated[list[str], typer.Argument(help="Sizes in PyTorch order, such as 2,5,3,3.")],
-    packed: Annotated[str, typer.Option(help="width, height or channels.")] = "channels",
-    storage: Annotated[str, typer.Option(help="texture_3d, texture_2d or buffer.")] = "texture_3d",
-    axis_map: Annotated[str, typer.Option(help="In WHCN order.")] = "0,1,2,2",
+    packed: Annotated[
+        str | None, typer.Option(help="width, height or channels.  [default: channels]")
+    ] = None,
+    storage: Annotated[
+        str | None, typer.Option(help="texture_3d, texture_2d or buffer.  [default: texture_3d]")
+    ] = None,
+    axis_map: Annotated[str | None, typer.Option(help="In WHCN order.  [default: 0,1,2,2]")] = None,
     transpose: Annotated[
-        list[str] | None, typer.Option(help="Two dims to swap. May be repeated.")
+        list[str] | None, typer.Option(help="Two dims to swap, such as 1,3. May be repeated.")
     ] = None,
     prepack: Annotated[
-        str | None, typer.Option(help="Show a convolution weight, prepacked for this method.")
+        str | None,
+        typer.Option(
+            help="Show a convolution weight, prepacked as sliding_window, pointwise, depthwise, "
+            "transposed or rows."
+        ),
     ] = None,
     groups: Annotated[int, typer.Option(help="Of that convolution.")] = 1,
-    element: Annotated[str | None, typer.Option(help="Say where this index is stored.")] = None,
+    element: Annotated[
+        str | None, typer.Option(help="Say where this index, such as 1,4,2,0, is stored.")
+    ] = None,
     texel: Annotated[
-        str | None, typer.Option(help="Say what is at this x,y,z, or at this offset.")
+        str | None, typer.Option(help="Say what is at this x,y,z or x,y,z,lane, or at this offset.")
     ] = None,
     svg: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Also draw it in this file.")
@@ -54,19 +66,29 @@ def layout(
     json: JsonOption = None,
 ) -> None:
     """Explain and draw a layout."""
-    from texeltwin.cli.texel_grid import MAX_DRAWN, Grid, print_grid, svg_of
+    from texeltwin.cli.texel_grid import Grid, Weight, print_grid, svg_of
     from texeltwin.reference.errors import require
     from texeltwin.reference.files import write_atomically
     from texeltwin.reference.layout import Layout
-    from texeltwin.reference.prepack import conv_packed_sizes
+    from texeltwin.reference.prepack import CONV_METHODS, conv_packed_sizes
 
-    sizes = parse_integers(" ".join(shape))
+    sizes, options = parse_integers(" ".join(shape)), layout_options(storage, packed)
+    facts: dict[str, Any] = {}
     if prepack:
-        require(not transpose, "a prepacked weight cannot be transposed")
-        stored = Layout(conv_packed_sizes(sizes, prepack, groups), 2, "texture_2d")
-        grid = Grid(stored, (sizes, prepack, groups))
+        require(
+            not (packed or storage or axis_map or transpose),
+            "--prepack sets the layout: leave out --packed, --storage, --axis-map and --transpose",
+        )
+        weight = Weight(
+            Layout(sizes, 0, "buffer"), one_of(CONV_METHODS, prepack, "--prepack"), groups
+        )
+        stored = Layout(conv_packed_sizes(sizes, weight.method, groups), 2, "texture_2d")
+        grid, facts["weight_sizes"] = Grid(stored, weight), sizes
     else:
-        stored = Layout(sizes, _packed_dim(packed), storage.lower(), parse_integers(axis_map))
+        require(groups == 1, "--groups needs --prepack")
+        given: dict[str, Any] = {"packed_dim": options.packed_dim, "storage": options.storage}
+        given["axis_map"] = None if axis_map is None else parse_integers(axis_map)
+        stored = Layout(sizes, **{name: x for name, x in given.items() if x is not None})
         for dims in map(parse_integers, transpose or ()):
             require(len(dims) == 2, f"--transpose takes two dims, not {dims}")
             stored = stored.transpose(*dims)
@@ -78,17 +100,15 @@ def layout(
         *(_TEXTURE_FACTS if stored.is_texture else _BUFFER_FACTS),
         "staging_numel",
     )
-    facts = {name: getattr(stored, name) for name in names}
+    facts |= {name: getattr(stored, name) for name in names}
     if element is not None:
         facts["position"] = grid.position(parse_integers(element))
     if texel is not None:
         facts["elements"] = grid.elements(parse_integers(texel))
-    for name, fact in facts.items():
-        note = "  (x, y, z, lane)" * (name == "position" and stored.is_texture)
-        print(f"{name:20}{fact}{note}".replace("None", "padding"))
-    if element is None and texel is None:
-        print_grid(grid)
     if svg:
-        require(stored.staging_numel <= MAX_DRAWN, f"only up to {MAX_DRAWN} elements can be drawn")
         write_atomically(svg, svg_of(grid).encode())
     write_json(json, facts)
+    for name, fact in facts.items():
+        print(f"{name:20}{_shown(name, fact)}")
+    if element is None and texel is None:
+        print_grid(grid)

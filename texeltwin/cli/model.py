@@ -1,9 +1,9 @@
-"""What the commands that open a model share."""
+"""What the commands that open a model, or choose a layout, share."""
 
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,13 +12,6 @@ import typer
 if TYPE_CHECKING:
     from texeltwin.reference import Graph, Options
     from texeltwin.reference.protocol import Arguments
-
-
-class Packed(StrEnum):
-    WIDTH = "width"
-    HEIGHT = "height"
-    CHANNELS = "channels"
-
 
 ModelArgument = Annotated[
     Path, typer.Argument(help="A .pte, a .pt2, a bare delegate blob or a saved case.")
@@ -42,7 +35,7 @@ StorageOption = Annotated[
     typer.Option(help="buffer, texture_2d or texture_3d, in place of the file's tags."),
 ]
 PackedOption = Annotated[
-    Packed | None, typer.Option(help="The packed dim, in place of the file's tags.")
+    str | None, typer.Option(help="width, height or channels, in place of the file's tags.")
 ]
 
 
@@ -59,10 +52,27 @@ def open_model(
     return graph, load_inputs(inputs, graph.inputs) if inputs else []
 
 
-def layout_options(storage: str | None, packed: Packed | None) -> "Options":
-    from texeltwin.reference import Options
+def one_of(choices: Sequence[str], text: str, option: str) -> str:
+    """Also cut short, or as ExecuTorch spells it: `kWidthPacked`, `TENSOR_WIDTH_PACKED`."""
+    from texeltwin.reference import Error
 
-    return Options(storage, None if packed is None else list(Packed).index(packed))
+    word = re.sub(r"^(k|tensor)|packed$", "", re.sub(r"[\W_]", "", text.lower()))
+    matches = [x for x in choices if x.replace("_", "").startswith(word)]
+    if len(matches) != 1:
+        raise Error(f"{option} must be one of {', '.join(choices)}, not {text!r}")
+    return matches[0]
+
+
+def layout_options(storage: str | None, packed: str | None) -> "Options":
+    from texeltwin.reference import Options
+    from texeltwin.reference.layout import PACKED_DIMS, STORAGES
+
+    numbered = {str(i): name for i, name in enumerate(PACKED_DIMS)}
+    name = None if packed is None else one_of(PACKED_DIMS, numbered.get(packed, packed), "--packed")
+    return Options(
+        None if storage is None else one_of(STORAGES, storage, "--storage"),
+        None if name is None else PACKED_DIMS.index(name),
+    )
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
