@@ -15,6 +15,7 @@ from texeltwin.reference.protocol import Arguments
 Inputs = Sequence[Input | IntInput]
 # An array, with its key if the file gives it one.
 Entry = tuple[str | None, Any]
+_RUN = re.compile(r"run(\d+)_(in\d+)")
 
 
 def _numpy(path: Path) -> Any:
@@ -126,9 +127,13 @@ def _ordered(inputs: Inputs, entries: Sequence[Entry]) -> list[Any]:
 def load_inputs(paths: Sequence[Path], inputs: Inputs) -> list[Arguments]:
     """The arguments of each run. Keys such as run0_in0 give several, and anything else one."""
     entries = [entry for path in paths for entry in _read(path)]
+    if len(entries) == len(paths) > 1 and not any(
+        key == x.name or _RUN.fullmatch(key or "") for key, _ in entries for x in inputs
+    ):  # One file to each input, whose order says more than a key such as arr_0 does.
+        entries = [(None, value) for _, value in entries]
     runs: dict[int, list[Entry]] = {}
     for key, value in entries:
-        if match := re.fullmatch(r"run(\d+)_(in\d+)", key or ""):
+        if match := _RUN.fullmatch(key or ""):
             runs.setdefault(int(match[1]), []).append((match[2], value))
     groups = [runs[number] for number in sorted(runs)] or [entries]
     return [converted(inputs, _ordered(inputs, group)) for group in groups]

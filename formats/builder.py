@@ -144,7 +144,9 @@ class Builder:
                 self.know_size(tensor, axis, dim)
         return tensor
 
-    def int_input(self, x: IntInput) -> Symbol:
+    def int_input(self, name: str, values: int | Dim) -> Symbol:
+        ends = (values.low, values.high) if isinstance(values, Dim) else (values, values)
+        x = IntInput(name, *ends)
         self._add_input(x, x.high)
         self._varying.add(x.name)
         return Symbol(self, x.name, x.high)
@@ -158,7 +160,7 @@ class Builder:
         """The graph keeps `array` itself, so the caller must not change it later."""
         name = self._fresh(name)
         self.constants[name] = array
-        self._fold_room += _FOLDS_PER_ELEMENT * self.constants[name].size
+        self._fold_room += _FOLDS_PER_ELEMENT * array.size
         self._metas[name] = Meta(array.shape, dtype_of(array))
         return self._tensor(name)
 
@@ -315,6 +317,11 @@ def upper_bound(size: Size) -> int:
 
 def scalar(b: Builder, number: Symbol | Scalar, dtype: str) -> Tensor:
     return b.op("full", number, shape=(), dtype=dtype)
+
+
+def stand_in(b: Builder, shape: Sequence[Size], dtype: str) -> Tensor:
+    """For the result of an unsupported call. It takes no memory, and nothing folds it."""
+    return b.clone(scalar(b, 0, dtype)).op("expand", shape=shape)
 
 
 def positions(b: Builder, count: Size, dtype: str = "int32") -> Tensor:

@@ -12,7 +12,7 @@ from texeltwin.formats.aten.movement import reshape
 from texeltwin.formats.aten.promotion import as_tensor, default_dtype
 from texeltwin.formats.aten.registry import Rule
 from texeltwin.formats.aten.symbolic import item, select_as_symint
-from texeltwin.formats.builder import Builder, Symbol, Tensor, scalar
+from texeltwin.formats.builder import Builder, Symbol, Tensor, stand_in
 from texeltwin.reference.dtypes import DTYPES, Array
 from texeltwin.reference.errors import MALFORMED, Error, UnsupportedError, require
 from texeltwin.reference.graph import Graph, check_limits
@@ -137,8 +137,8 @@ class Importer:
         return [self._stand_in(meta) if meta else 1 for meta in declared]
 
     def _stand_in(self, meta: Meta) -> Tensor:
-        zero = self.builder.clone(scalar(self.builder, 0, self.dtype(meta.dtype)))
-        return zero.op("expand", shape=[2 if size == UNKNOWN else size for size in meta.shape])
+        shape = [2 if size == UNKNOWN else size for size in meta.shape]
+        return stand_in(self.builder, shape, self.dtype(meta.dtype))
 
     def fit(self, x: Tensor, meta: Meta) -> Tensor:
         """`x` in the declared dtype. A size that never varies must be the declared one."""

@@ -14,16 +14,17 @@ import numpy as np
 
 from texeltwin.formats.builder import FOLD_LIMIT, Tensor
 from texeltwin.formats.importer import Importer, choose_method, imported
-from texeltwin.formats.pt2_calls import DTYPES, Calls, Json, name_of, upper_size
+from texeltwin.formats.pt2_calls import Calls, Json, dtype_name, name_of, upper_size
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import Error, UnsupportedError, require
 from texeltwin.reference.graph import Graph
-from texeltwin.reference.inputs import Dim, IntInput
+from texeltwin.reference.inputs import Dim
 from texeltwin.reference.op import Meta
 
 # PyTorch stores entries as they are, so only a hostile archive grows much as it is unpacked.
 _MAX_GROWTH, _ALWAYS_ALLOWED = 20, 256 << 20
 _IF_TRUSTED = "If you trust the file, use texeltwin.from_torch(torch.export.load(path))"
+_OLD_ARCHIVE = f"its weights are pickled, as before PyTorch 2.9. {_IF_TRUSTED}"
 # scale * symbol + offset, as SymPy prints it.
 _LINEAR = re.compile(
     r"(?:Add\()?(?:Mul\(Integer\((\d+)\), )?Symbol\('(\w+)'[^()]*\)\)?(?:, Integer\((-?\d+)\)\))?"
@@ -44,7 +45,7 @@ class _Program:
         for folder in ("weights", "constants"):
             index = f"data/{folder}/{method}_{folder}_config.json"
             if root + index not in archive.namelist():
-                raise Error(f"its weights are pickled, as before PyTorch 2.9. {_IF_TRUSTED}")
+                raise Error(_OLD_ARCHIVE)
             self._stored |= {name: (folder, x) for name, x in self._json(index)["config"].items()}
         # Tied weights share one entry.
         self._bytes = functools.cache(lambda name: archive.read(root + name))
@@ -58,7 +59,7 @@ class _Program:
             raise Error(f"{name} is pickled, which could run code. {_IF_TRUSTED}")
         meta, data = entry["tensor_meta"], self._bytes(f"data/{folder}/{entry['path_name']}")
         shape, strides = (tuple(map(upper_size, meta[key])) for key in ("sizes", "strides"))
-        dtype, offset = DTYPES.get(meta["dtype"], "an unknown type"), meta["storage_offset"]
+        dtype, offset = dtype_name(meta["dtype"]), meta["storage_offset"]
         zeros = importer.zeros(Meta(shape, dtype))
         if not zeros.size:
             return zeros
@@ -89,10 +90,9 @@ class _Program:
         if "as_tensor" in argument:
             meta = graph["tensor_values"][name_of(argument)]
             dims = tuple(map(self._dim, meta["sizes"]))
-            return importer.input(name, DTYPES.get(meta["dtype"], "an unknown type"), dims)
+            return importer.input(name, dtype_name(meta["dtype"]), dims)
         dim = self._dim(graph["sym_int_values"][name_of(argument)])
-        low, high = (dim.low, dim.high) if isinstance(dim, Dim) else (dim, dim)
-        return importer.builder.int_input(IntInput(name, low, high))
+        return importer.builder.int_input(name, dim)
 
     def run(self, importer: Importer) -> list[Any]:
         module, b = self._model["graph_module"], importer.builder
@@ -134,7 +134,7 @@ def read_archive(path: Path, method: str | None) -> Graph:
         names = archive.namelist()
         models = [m for name in names if (m := re.fullmatch(r"(.*)models/([^/]+)\.json", name))]
         if any(name.endswith("serialized_exported_program.json") for name in names):
-            raise Error(f"its weights are pickled, as before PyTorch 2.9. {_IF_TRUSTED}")
+            raise Error(_OLD_ARCHIVE)
         require(models, "it is a zip file, but not from torch.export.save and not a saved case")
         allowed = max(_MAX_GROWTH * path.stat().st_size, _ALWAYS_ALLOWED)
         unpacked = sum(entry.file_size for entry in archive.filelist)

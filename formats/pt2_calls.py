@@ -13,8 +13,8 @@ from texeltwin.reference.op import Meta
 
 Json = dict[str, Any]
 
-DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32"], 1))
-DTYPES |= {8: "float64", 10: "complex64", 12: "bool", 13: "bfloat16"}
+_DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32"], 1))
+_DTYPES |= {8: "float64", 10: "complex64", 12: "bool", 13: "bfloat16"}
 _BY_KEYWORD = 2
 # Where a rule's name for a keyword is not ATen's.
 _KEYWORDS = {
@@ -33,7 +33,7 @@ _VIEWS = {
     *("alias", "broadcast_to", "chunk", "contiguous", "detach", "diagonal", "dropout", "expand"),
     *("expand_as", "flatten", "narrow", "permute", "reshape", "reshape_as", "select", "slice"),
     *("split", "split_with_sizes", "squeeze", "t", "to", "transpose", "type_as", "unbind"),
-    *("unflatten", "unfold", "unsqueeze", "view", "view_as", "_unsafe_view"),
+    *("unflatten", "unfold", "unsqueeze", "view", "view_as", "_unsafe_view", "mT", "numpy_T"),
 }
 # The views that a write can be carried back through, and the op that does so.
 _SCATTERS = {
@@ -43,6 +43,10 @@ _SCATTERS = {
 }
 # By name, how many settings come before the graph that it runs as it is.
 _WRAPPERS = {"higher_order.wrap_with_set_grad_enabled": 1, "higher_order.wrap_with_autocast": 4}
+
+
+def dtype_name(number: int) -> str:
+    return _DTYPES.get(number, "an unknown type")
 
 
 def upper_size(size: Json) -> int:
@@ -147,7 +151,7 @@ class Calls:
         if kind in ("as_none", "as_device", "as_layout", "as_memory_format"):
             return None
         if kind == "as_scalar_type":
-            return self._importer.dtype(DTYPES.get(value, "an unknown type"))
+            return self._importer.dtype(dtype_name(value))
         if kind in ("as_float", "as_floats"):  # Infinity and NaN are strings.
             return list(map(float, value)) if isinstance(value, list) else float(value)
         if kind in ("as_graph", "as_complex", "as_custom_obj"):
@@ -198,7 +202,7 @@ class Calls:
         if meta is None:
             return None
         shape = tuple(int(size.get("as_int", UNKNOWN)) for size in meta["sizes"])
-        return Meta(shape, DTYPES.get(meta["dtype"], "an unknown type"))
+        return Meta(shape, dtype_name(meta["dtype"]))
 
     def _call(self, call: _Call) -> Any:
         op = call.op.replace(f"{call.stem}.", f"{call.stem[:-1]}.") if call.in_place else call.op
@@ -207,10 +211,10 @@ class Calls:
             raise UnsupportedError(f"{op} on what is not an integer")
         result = self._importer.call(op, arguments)
         for name, x in zip(call.results, result if isinstance(result, list) else [result]):
-            meta = call.graph["tensor_values"].get(name.removeprefix(call.scope))
-            for dim, size in enumerate(meta["sizes"] if meta else ()):
-                if size.get("as_int") == x.shape[dim]:
-                    x.builder.know_size(x, dim, x.shape[dim])
+            declared = self._declared(call, name)
+            for dim, size in enumerate(declared.shape if declared else ()):
+                if size == x.shape[dim]:
+                    x.builder.know_size(x, dim, size)
         return result
 
     def run(self) -> None:

@@ -17,13 +17,13 @@ from torch.utils import _pytree as pytree
 from texeltwin.formats import aten
 from texeltwin.formats.aten.promotion import as_tensor, default_dtype
 from texeltwin.formats.aten.symbolic import item
-from texeltwin.formats.builder import FOLD_LIMIT, Builder, Size, Symbol, Tensor, scalar
+from texeltwin.formats.builder import FOLD_LIMIT, Builder, Size, Symbol, Tensor, stand_in
 from texeltwin.formats.torch_decompose import decomposed, functional
 from texeltwin.formats.torch_sizes import Sizes
 from texeltwin.reference.dtypes import DTYPES, Array
 from texeltwin.reference.errors import UnsupportedError, require
 from texeltwin.reference.graph import Graph
-from texeltwin.reference.inputs import Dim, Input, IntInput
+from texeltwin.reference.inputs import Input
 
 REPLACED = ("float64", "bfloat16")
 _FLOAT_ARITHMETIC = {
@@ -90,9 +90,7 @@ class Converter:
 
     def input(self, name: str, example: torch.Tensor | torch.SymInt) -> Tensor | Size:
         if isinstance(example, torch.SymInt):
-            dim = self._sizes.dim(example)
-            low, high = (dim.low, dim.high) if isinstance(dim, Dim) else (dim, dim)
-            return self._sizes.bind(example, self.builder.int_input(IntInput(name, low, high)))
+            return self._sizes.bind(example, self.builder.int_input(name, self._sizes.dim(example)))
         dtype = our_dtype(example.dtype, f"input {name!r}")
         dims = tuple(map(self._sizes.dim, example.shape))
         return self._checked(self.builder.input(Input(name, dtype, dims)), example)
@@ -163,8 +161,7 @@ class Converter:
         if not isinstance(example, torch.Tensor):
             return None
         dtype = _name(example.dtype) if _name(example.dtype) in DTYPES else "float32"
-        zero = self.builder.clone(scalar(self.builder, 0, dtype))
-        return zero.op("expand", shape=list(map(self._sizes.stand_in, example.shape)))
+        return stand_in(self.builder, list(map(self._sizes.stand_in, example.shape)), dtype)
 
     def _call(self, node: fx.Node, value: Lookup) -> Any:
         result, example = self._result(node, value), node.meta.get("val")

@@ -6,6 +6,7 @@
 import argparse
 import collections
 import contextlib
+import difflib
 import functools
 import operator
 import random
@@ -204,6 +205,12 @@ def main():
     parser.add_argument("--backends", default="reference,vulkan")
     parser.add_argument("--dtypes", default=",".join(DTYPES))
     options = parser.parse_args()
+    for name in options.entries:
+        if name not in INFOS:
+            like = [x for x in INFOS if name in x] or difflib.get_close_matches(name, INFOS)
+            parser.error(f"no entry is named {name!r}. Like it: {', '.join(like) or 'none'}")
+    if not set(options.dtypes.split(",")) <= set(DTYPES):
+        parser.error(f"--dtypes must be among {','.join(DTYPES)}")
     warnings.simplefilter("ignore")
     backends, draw, start = options.backends.split(","), random.Random(0), time.monotonic()
     counts = {name: collections.Counter() for name in backends}
@@ -221,7 +228,8 @@ def main():
         print(f"{twin}: {verdicts.total()} samples")
         for verdict, count in verdicts.most_common():
             print(f"{count:8} {count / verdicts.total():7.2%}  {verdict}")
-        status |= verdicts["failed"] > 0 or verdicts["passed"] < 0.95 * verdicts.total()
+        # With no samples nothing was checked, which is not a pass.
+        status |= verdicts["failed"] > 0 or verdicts["passed"] < 0.95 * max(verdicts.total(), 1)
     return status
 
 

@@ -14,7 +14,7 @@ from texeltwin.formats.builder import Builder
 from texeltwin.reference.dtypes import dtype_of
 from texeltwin.reference.errors import UnsupportedError
 from texeltwin.reference.graph import Placement
-from texeltwin.reference.inputs import Dim, Input, IntInput
+from texeltwin.reference.inputs import Dim, Input
 
 
 @pytest.fixture(params=["reference", "vulkan"])
@@ -264,7 +264,7 @@ def test_attention_with_a_cache(backend, fused, causal):
     caches = [b.constant(np.zeros((1, 8, 2, 4), np.float32)) for _ in "kv"]
     options = [None, 0.0, causal, None]
     if fused:
-        start = b.int_input(IntInput("start", 0, 7))
+        start = b.int_input("start", Dim(0, 7))
         result = aten.call(b, "sdpa_with_kv_cache.default", [q, k, v, *caches, start, 4, *options])
     else:
         given = b.input(Input("start", "int64", (1,)))

@@ -39,6 +39,8 @@ FORMS = {
     "big-endian": [npz(IMAGE.astype(">f4"), IDS.astype(">i8"))],
     "Fortran order": [npz(np.asfortranarray(IMAGE), IDS)],
     "one file each": [("a.npy", lambda p: np.save(p, IMAGE)), ("b.npy", lambda p: np.save(p, IDS))],
+    "one file each, with one key": [npz(IMAGE), ("b.npz", lambda p: np.savez(p, IDS))],
+    "one file each, with names": [npz(ids=IDS), ("b.npz", lambda p: np.savez(p, image=IMAGE))],
     "a tuple": [pt((TENSORS["image"].clone().requires_grad_(), TENSORS["ids"]))],
     "a dict": [pt(TENSORS)],
     "args and kwargs": [pt(((TENSORS["image"], TENSORS["ids"]), {}))],

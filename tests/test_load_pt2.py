@@ -48,6 +48,9 @@ def keywords(m, x):
         torch.arange(3, dtype=torch.int32).to(torch.float16),
         x.masked_fill(x > 0, float("-inf"))[:, torch.tensor([2, 0])],
         F.pad(F.elu(x), (2, 1), "reflect"),
+        x.std(1),
+        x[0].T @ x.mT[1].T,
+        (x + 1).zero_(),
         *x.max(1),
         *x.split([1, 3], -1),
     )

@@ -25,6 +25,11 @@ def fill(x: Tensor, value: Tensor) -> Tensor:
     return expand_as(value.to(x.dtype), x)
 
 
+@rule("zero")
+def zero(x: Tensor) -> Tensor:
+    return full_like(x, 0)
+
+
 @rule("new_full")
 def new_full(x: Tensor, shape: Sizes, value: Operand, dtype: str | None = None) -> Tensor:
     return full(x.builder, shape, value, dtype or x.dtype)

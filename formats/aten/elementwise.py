@@ -8,6 +8,7 @@ import numpy as np
 from texeltwin.formats.aten.promotion import (
     apply,
     as_tensor,
+    builder_of,
     checked,
     floating,
     result_type,
@@ -91,7 +92,7 @@ def _scaled(op: str, a: Operand, b: Operand, alpha: Operand) -> Tensor:
         return apply(op, a, b)
     if isinstance(b, int | float) and isinstance(alpha, int | float) and dtype in FLOATS:
         return apply(op, a, b * alpha, dtype=dtype)
-    owner = next(x.builder for x in (a, b) if isinstance(x, Tensor))
+    owner = builder_of([a, b])
     term = apply(
         "mul", b if isinstance(b, Tensor) else scalar(owner, b, dtype), alpha, dtype=wide(dtype)
     )

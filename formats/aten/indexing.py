@@ -44,7 +44,7 @@ def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return result if index.rank else reshape(result, ())
 
 
-def scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *, op: str) -> Tensor:
+def _scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *, op: str) -> Tensor:
     if 0 in index.sizes:
         return x
     if not isinstance(source, Tensor):
@@ -53,8 +53,8 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *, op: str) -> 
     return result if x.rank else reshape(result, ())
 
 
-rule("scatter.src", "scatter.value")(functools.partial(scatter, op="scatter"))
-rule("scatter_add")(functools.partial(scatter, op="scatter_add"))
+rule("scatter.src", "scatter.value")(functools.partial(_scatter, op="scatter"))
+rule("scatter_add")(functools.partial(_scatter, op="scatter_add"))
 
 
 @rule("index_copy")
@@ -64,7 +64,7 @@ def index_copy(
     index, source = with_rank(index, 1), with_rank(source, 1)
     for _ in range(x.dim(dim) + 1, x.rank):
         index = unsqueeze(index, -1)
-    return scatter(x, dim, expand(index, source.sizes), source, op=op)
+    return _scatter(x, dim, expand(index, source.sizes), source, op=op)
 
 
 @rule("index_add")

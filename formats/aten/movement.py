@@ -84,6 +84,16 @@ def transpose(x: Tensor, a: int = 0, b: int = -1) -> Tensor:
     return permute(x, [swapped.get(dim, dim) for dim in range(x.rank)])
 
 
+@rule("mT")
+def transpose_matrices(x: Tensor) -> Tensor:
+    return transpose(x, -2, -1) if x.rank else x
+
+
+@rule("numpy_T")
+def reverse_dims(x: Tensor) -> Tensor:
+    return permute(x, range(x.rank)[::-1])
+
+
 @rule("unsqueeze")
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
     return x.op("unsqueeze", dim=x.dim(dim, added=1))

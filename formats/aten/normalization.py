@@ -8,7 +8,7 @@ from texeltwin.formats.aten.creation import full
 from texeltwin.formats.aten.elementwise import refuse_training
 from texeltwin.formats.aten.movement import flatten, reshape, reshape_as, unflatten
 from texeltwin.formats.aten.reduction import along, mean, var
-from texeltwin.formats.aten.registry import Ints, Sizes, exact, rule
+from texeltwin.formats.aten.registry import Ints, Sizes, exact, first_result, rule
 from texeltwin.formats.builder import Size, Tensor
 
 
@@ -161,18 +161,7 @@ def native_batch_norm(
     return [*results, centre, variance]
 
 
-@rule("batch_norm")
-def batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    centre: Tensor | None,
-    variance: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Tensor:
-    return native_batch_norm(x, weight, bias, centre, variance, training, momentum, eps)[0]
+batch_norm = rule("batch_norm")(first_result(native_batch_norm))
 
 
 @rule("instance_norm")

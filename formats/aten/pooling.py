@@ -5,7 +5,7 @@ import numpy as np
 from texeltwin.formats.aten.convolution import per_dim
 from texeltwin.formats.aten.movement import expand, flatten, select, unsqueeze
 from texeltwin.formats.aten.reduction import extreme, position
-from texeltwin.formats.aten.registry import Ints, Sizes, rule
+from texeltwin.formats.aten.registry import Ints, Sizes, first_result, rule
 from texeltwin.formats.builder import Symbol, Tensor
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import UnsupportedError
@@ -33,16 +33,7 @@ def max_pool2d_with_indices(
     return [x.op("max_pool2d", **attrs), x.op("max_pool2d_indices", **attrs)]
 
 
-@rule("max_pool2d")
-def max_pool2d(
-    x: Tensor,
-    kernel: Ints,
-    stride: Ints = (),
-    padding: Ints = (0,),
-    dilation: Ints = (1,),
-    ceil_mode: bool = False,
-) -> Tensor:
-    return max_pool2d_with_indices(x, kernel, stride, padding, dilation, ceil_mode)[0]
+max_pool2d = rule("max_pool2d")(first_result(max_pool2d_with_indices))
 
 
 @rule("avg_pool2d")

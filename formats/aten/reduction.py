@@ -77,6 +77,13 @@ def std(
     return var(x.to(wide(x.dtype)), dims, correction, keepdim).op("sqrt").to(x.dtype)
 
 
+@rule("std.dim")
+def std_unbiased(
+    x: Tensor, dims: Ints | None = None, unbiased: bool = True, keepdim: bool = False
+) -> Tensor:
+    return std(x, dims, int(unbiased), keepdim)
+
+
 @rule("var_mean.correction")
 def var_mean(
     x: Tensor, dims: Ints | None = None, correction: Scalar = 1, keepdim: bool = False

@@ -4,17 +4,18 @@ A rule takes its op's arguments by position, in the order of the functional sche
 out trailing ones that do not change the answer, such as the device and the memory format.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from texeltwin.formats.builder import Builder, Operand, Size, Tensor
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error, UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
 Ints = Sequence[int]
 Sizes = Sequence[Size]
 _WHOLE = [kind for base in (int, Size, Ints, Sizes) for kind in (base, base | None)]
@@ -24,7 +25,7 @@ _WHOLE = [kind for base in (int, Size, Ints, Sizes) for kind in (base, base | No
 class Rule:
     function: Callable[..., Any]
 
-    @cached_property
+    @functools.cached_property
     def parameters(self) -> list[inspect.Parameter]:
         every = inspect.signature(self.function).parameters.values()
         return [p for p in every if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -46,6 +47,16 @@ def exact(*names: str) -> Callable[[F], F]:
 def rule(*names: str) -> Callable[[F], F]:
     """Register a rule for ATen ops: "relu" is short for "aten.relu.default"."""
     return exact(*(f"aten.{name}" if "." in name else f"aten.{name}.default" for name in names))
+
+
+def first_result(function: Callable[P, list[Tensor]]) -> Callable[P, Tensor]:
+    """For an op that takes another's arguments, and gives only the first of its results."""
+
+    @functools.wraps(function)
+    def first(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        return function(*args, **kwargs)[0]
+
+    return first
 
 
 def find(name: str) -> Rule | None:

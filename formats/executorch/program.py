@@ -20,7 +20,6 @@ from texeltwin.formats.importer import Declared, Importer, bounded, choose_metho
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import Error, UnsupportedError, require
 from texeltwin.reference.graph import Graph
-from texeltwin.reference.inputs import IntInput
 from texeltwin.reference.op import Meta
 
 _DELEGATES: dict[str, Callable[[memoryview, Context], Blob]] = {
@@ -205,7 +204,7 @@ class _Method:
             dims = bounded(entry.sizes) if entry.dynamic else entry.sizes
             self._write(index, self._importer.input(name, entry.dtype, dims))
         elif entry.kind == "Int":  # The runtime takes only the value that was traced.
-            self._b.int_input(IntInput(name, entry.value, entry.value))
+            self._b.int_input(name, entry.value)
 
     def run(self) -> list[Any]:
         for position, index in enumerate(self._plan.inputs):
