@@ -6,6 +6,7 @@ Shapes are tried in order of size and not drawn, so the first that fails is the 
 import functools
 import itertools
 import math
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,8 @@ def _compare(
 ) -> Finding | None:
     """`got` may be flat, or lack the axes of size 1."""
     expected, numbers = pack(array), pack(np.arange(1, array.size + 1).reshape(array.shape))
+    if got.dtype.kind not in "biuf":
+        return Finding("wrong shape", f"{subject} is stored as numbers, not as {got!r:.60}")
     if got.squeeze().shape != expected.squeeze().shape and got.shape != (expected.size,):
         return Finding("wrong shape", f"{subject} is stored as {expected.shape}, not {got.shape}")
     got = got.reshape(expected.shape)
@@ -177,10 +180,11 @@ def _check_prepack(
 
 def _read(dump: Any, dtype: np.dtype[Any]) -> Array:
     try:
-        if isinstance(dump, str | Path) and Path(dump).suffix == ".npy":
+        if isinstance(dump, str | Path) and Path(dump).suffix.lower() == ".npy":
             return np.asarray(np.load(dump))
         data = Path(dump).read_bytes() if isinstance(dump, str | Path) else dump
-        return np.frombuffer(data, dtype) if isinstance(data, bytes) else np.asarray(data)
+        raw = isinstance(data, bytes | bytearray | memoryview | mmap.mmap)
+        return np.frombuffer(data, dtype) if raw else np.asarray(data)
     except (OSError, ValueError, EOFError) as error:
         raise Error(f"cannot read the dump as {dtype}: {error}") from None
 

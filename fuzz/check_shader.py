@@ -117,6 +117,7 @@ def check_shader(
     require(examples > 0, "examples must be at least 1")
     require(not isinstance(inputs, str), "inputs must be a list of names")
     require(callable(params), "params must be a function of the output's and inputs' layouts")
+    require(not isinstance(include, str | Path), "include must be a list of folders")
     spirv = load_spirv(Path(path), list(map(Path, include)), defines)
     try:
         interface = reflect(spirv)

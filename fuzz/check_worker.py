@@ -57,7 +57,8 @@ def _judge(case: Case, backend: Backend, pipe: Connection) -> Verdict:
             origin=covered[0].origin,
             shape=got.shape,
             dtype=case.graph.bounds[node.output].dtype,
-            ok=bool(share < 1 or expected.accepts(got).all()),
+            # As floats, large integers that differ may be no distance apart.
+            ok=bool((got.dtype.kind == "f" and share < 1) or expected.accepts(got).all()),
             layout=" ".join([layout.storage, *packed]),
             shaders=seen.shaders,
             error=float(errors.max(initial=0)),

@@ -68,7 +68,8 @@ def _picture(levels: Array) -> Picture:
         ceil_div(n, most) for n, most in zip(sizes, (_MAX_SIDE, _MAX_SIDE, _MAX_SIDE // lanes))
     ]
     while math.prod(shown := list(map(ceil_div, sizes, steps))) * lanes > MAX_CELLS:
-        steps[shown.index(max(shown))] *= 2
+        # Planes merge first: most patterns lie within one.
+        steps[int(np.argmax(np.multiply(np.subtract(shown, 1), (4, 1, 1))))] *= 2
     for axis, (size, step) in enumerate(zip(sizes, steps)):
         levels = np.maximum.reduceat(levels, np.arange(0, size, step), axis)
     return Picture(levels, sizes, tuple(steps))

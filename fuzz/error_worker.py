@@ -1,15 +1,16 @@
 """Runs a failing case again for its error map, in a child, so that a crash costs only the map."""
 
+from collections.abc import Mapping
 from contextlib import closing
+from typing import ClassVar
 
 import numpy as np
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.check_worker import CheckWorker
 from texeltwin.fuzz.error_map import ErrorMap, of_memory, of_values
 from texeltwin.fuzz.findings import Finding
 from texeltwin.fuzz.judge import judge
-from texeltwin.fuzz.worker import serve
+from texeltwin.fuzz.worker import Worker, serve
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Node
@@ -17,19 +18,24 @@ from texeltwin.reference.interpreter import Values, estimate, walk
 from texeltwin.reference.prepack import prepack_conv
 from texeltwin.reference.protocol import Backend, Observable, Observation, Program
 
-_NOT_REPEATED = "the fault did not repeat"
+_NOT_REPEATED = "the fault did not repeat on a second run"
 
 
 def has_map(finding: Finding) -> bool:
     return finding.kind in ("wrong value", "wrong layout") and bool(finding.value)
 
 
-class ErrorWorker(CheckWorker):
+class ErrorWorker(Worker):
+    # A model's node may be large enough for every core.
+    environment: ClassVar[Mapping[str, str]] = {}
+
     def error_map(self, case: Case) -> ErrorMap | str:
         """Or else why there is none."""
-        self._ask(case)
+        self.send(case)
         answer: ErrorMap | Finding | str = self._receive(self._timeout)
-        return f"the backend {answer.kind}" if isinstance(answer, Finding) else answer
+        return (
+            f"the backend {answer.kind} on a second run" if isinstance(answer, Finding) else answer
+        )
 
 
 def _stored(case: Case, program: Program, finding: Finding) -> ErrorMap | None:

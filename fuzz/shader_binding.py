@@ -54,7 +54,9 @@ def _numbers(name: str, value: Any, scalar: str, count: int) -> Array:
         raise Error(
             f"the parameter {name} takes {count} {wanted}{'s' * (count > 1)}, not {value!r}"
         )
-    return given.astype(scalar)
+    numbers = given.astype(scalar)
+    require(scalar[0] == "f" or (numbers == given).all(), f"{name} cannot hold {value!r}")
+    return numbers
 
 
 def encode(

@@ -120,6 +120,23 @@ def test_a_crash_is_a_finding(monkeypatch):
     assert [node.op for node in report.case.graph.nodes] == ["sqrt"]
 
 
+def test_a_row_is_wrong_if_a_large_integer_is_off_by_one(tmp_path):
+    source = resources.files("texeltwin.shaders").joinpath("integer_math.glsl").read_text()
+    assert "return -x;" in source
+    (tmp_path / "integer_math.glsl").write_text(source.replace("return -x;", "return T(1) - x;"))
+    graph = Graph((Input("x", "int64", (1,)),), (Node("neg", ("x",), "y"),), ("y",))
+    report = tt.check(graph, np.array([2**60]), shaders=tmp_path)
+    assert (report.ok, report.rows["y"].ok) == (False, False)
+
+
+def test_the_result_is_printed_even_if_it_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    options = ["--backend", "reference", "--json", "file/a.json"]
+    done = command(tmp_path, "check", CNN / "model.pte", *options)
+    assert done.returncode == 2
+    assert "no findings" in done.stdout
+
+
 def test_invalid_inputs_are_not_a_pass():
     graph = tt.load(CORPUS / "vulkan-embedding/model.pte")
     with pytest.raises(DataError, match="the inputs are invalid"):

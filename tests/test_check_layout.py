@@ -71,6 +71,16 @@ def test_a_dump_is_told_which_layout_it_has(tmp_path):
     assert tt.check_layout(dump=weight, array=ARRAY) == ["prepack_conv(weight, 'transposed')"]
 
 
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+def test_raw_memory_of_any_kind_is_a_dump(kind):
+    layout = Layout(ARRAY.shape)
+    assert tt.check_layout(dump=kind(layout.pack(ARRAY).tobytes()), array=ARRAY, layout=layout)
+
+
+def test_a_function_that_returns_nothing_is_a_mismatch():
+    assert "not as array(None" in str(failure(pack=lambda array, layout: None, storage="buffer"))
+
+
 def test_a_damaged_dump_matches_nothing():
     layout = Layout(ARRAY.shape)
     texels = layout.pack(ARRAY)

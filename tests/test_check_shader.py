@@ -121,6 +121,11 @@ def test_a_crash_is_a_finding_and_not_the_end_of_the_tests():
     assert error.finding.kind in ("crashed", "device lost", "wrong value")
 
 
+def test_a_parameter_that_its_type_cannot_hold_is_refused():
+    with pytest.raises(tt.Error, match="numel cannot hold"):
+        each("neg", "-x[i]", params=lambda y, x: {"numel": 2**32 + y.numel})
+
+
 def test_a_compile_error_names_the_users_file_and_line():
     with pytest.raises(tt.Error, match=r"each\.glsl:9: .*undefined_name"):
         each("neg", "undefined_name")
@@ -136,6 +141,7 @@ def test_a_compile_error_names_the_users_file_and_line():
         ({"params": lambda *_: {"beta": 1}}, "no parameter beta"),
         ({"dtype": "float16"}, "t_out is float16, but in add.glsl it holds float32"),
         ({"shapes": lambda n: [(n + 1,), (n + 2,)], "examples": 1}, "no valid case.*broadcast"),
+        ({"include": "headers"}, "list of folders"),
         ({"packed_dims": [3]}, "packed_dim must be"),
         ({"data": ["noise"]}, "data must be"),
     ],

@@ -155,7 +155,7 @@ def test_a_black_box_has_no_texel_space_and_a_crash_costs_only_its_map(tmp_path)
             {"finding": finding, "case": dumps(case), "size": [1], "intermittent": False}
         )
     page = Page(campaign_page(results))
-    assert re.findall(r"on a second run (.*?)\.", page.text) == [
+    assert re.findall(r"No error map: (.*?) on a second run", page.text) == [
         "the backend crashed",
         "the fault did not repeat",
     ]
@@ -163,6 +163,17 @@ def test_a_black_box_has_no_texel_space_and_a_crash_costs_only_its_map(tmp_path)
     assert page.counts("Tensor space") == {"EXACT": 2, "FAR": 1}
     assert "script" not in page.tags
     assert "Ops that never ran: 1 abs" in page.text
+
+
+def test_a_device_that_cannot_be_opened_costs_only_the_map():
+    x = np.ones(1, np.float32)
+    case = Case(chain({"x": x}, ("neg", ("x",), {})), Options(), ([x],))
+    report = Report(
+        "a device", [[]], [Finding("wrong value", "wrong", "neg", value="y0")], case=case
+    )
+    page = Page(check_page(report, "model", Target(device="no such device"), 60))
+    assert "y0: float32[1] = neg(x)" in page.text
+    assert "No error map: no device matches" in page.text
 
 
 def test_a_campaign_that_checked_nothing_does_not_look_clean(tmp_path):

@@ -128,7 +128,6 @@ def check(
     with _progress() as progress:
         report = check_runs(graph, given, target, options, precision, out, timeout, progress)
     seconds, tally = time.monotonic() - started, report.tally
-    write_json(json, {"model": str(model), "seconds": seconds, **report.plain()})
     print(f"Checked {model} on {report.device}")
     for step, shapes in enumerate(report.runs):
         source = "given" if step < len(given) else "from the given data" if given else "generated"
@@ -139,9 +138,12 @@ def check(
         _print_drift(report)
     unjudged = tally.unjudged / max(tally.elements, 1)
     print(f"\n{tally.elements} elements compared in {seconds:.1f} s, {unjudged:.2%} unjudged")
+    if report.unreached:
+        print(f"{len(report.unreached)} nodes after the fault were not checked")
     print(*report.notes, report, sep="\n")
     if report.path:
         print(f"  {replay_command(report.path, target)}")
+    write_json(json, {"model": str(model), "seconds": seconds, **report.plain()})
     if html:
         from texeltwin.html import check_page
         from texeltwin.reference.files import write_atomically

@@ -91,11 +91,6 @@ def profile(
         program = backend.compile(graph, options)
         timings = _medians([program.profile(arguments) for _ in range(runs)])
     totals, total = _by_shader(timings), sum(x.duration for x in timings)
-    origins = {node.output: node.origin for node in graph.nodes}
-    write_json(trace, _chrome_trace(backend.description, timings, origins))
-    dispatches = [{**x._asdict(), "origin": origins.get(x.name, "")} for x in timings]
-    summary = {"model": str(model), "devices": [backend.description], "seconds": total}
-    write_json(json, {**summary, "shaders": totals, "dispatches": dispatches})
     print(f"Profiled {model} on {backend.description}\n")
     print_table(
         ("ms", "share", "dispatches", "shader"),
@@ -110,4 +105,9 @@ def profile(
         ),
     )
     print(f"\n{total * 1e3:.3f} ms in {len(timings)} dispatches, with a barrier after each")
+    origins = {node.output: node.origin for node in graph.nodes}
+    write_json(trace, _chrome_trace(backend.description, timings, origins))
+    dispatches = [{**x._asdict(), "origin": origins.get(x.name, "")} for x in timings]
+    summary = {"model": str(model), "devices": [backend.description], "seconds": total}
+    write_json(json, {**summary, "shaders": totals, "dispatches": dispatches})
     print(f"Open {trace} in chrome://tracing or Perfetto")

@@ -1,7 +1,6 @@
 """What a page shows of each finding."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from texeltwin.backends.registry import Target
@@ -22,7 +21,8 @@ class Entry:
     case: Case | None = None
     replay: str = ""
     notes: list[str] = field(default_factory=list)
-    error_map: ErrorMap | None = None
+    # Or else why there is none, if this kind of finding can have one.
+    error_map: ErrorMap | str = ""
     # The device that the map is from.
     mapped_on: str = ""
 
@@ -52,17 +52,14 @@ class Entry:
 def add_error_maps(entries: Iterable[Entry], target: Target, timeout: float) -> None:
     """Whatever keeps a map from being made becomes a note: the findings matter more."""
     wanted = [(x, x.case) for x in entries if x.case and has_map(x.finding)]
-    for entry, _ in wanted[MAX_MAPS:]:
-        entry.notes.append(f"No error map: only the first {MAX_MAPS} are drawn.")
-    with ExitStack() as stack:
-        worker = None
-        for entry, case in wanted[:MAX_MAPS]:
-            try:
-                worker = worker or stack.enter_context(ErrorWorker(target, timeout))
-                answer, entry.mapped_on = worker.error_map(case), worker.description
-            except Error as error:
-                answer = str(error)
-            if isinstance(answer, str):
-                entry.notes.append(f"No error map, because on a second run {answer}.")
-            else:
-                entry.error_map = answer
+    if not wanted:
+        return
+    reason = f"only the first {MAX_MAPS} are drawn"
+    try:
+        with ErrorWorker(target, timeout) as worker:
+            for entry, case in wanted[:MAX_MAPS]:
+                entry.error_map, entry.mapped_on = worker.error_map(case), worker.description
+    except Error as error:
+        reason = str(error).rstrip(".")
+    for entry, _ in wanted:
+        entry.error_map = entry.error_map or reason
