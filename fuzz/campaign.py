@@ -1,11 +1,17 @@
 """Runs a campaign in this process, or on one worker for each of pytest-xdist's gateways."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from texeltwin.fuzz.batches import Runner
 from texeltwin.fuzz.results import Results
 from texeltwin.fuzz.worker import Worker
+
+
+def interrupt(results: Results) -> NoReturn:
+    """For a signal handler. The flag is for when Hypothesis's GC callback swallows the raise."""
+    results.interrupted = True
+    raise KeyboardInterrupt
 
 
 def run(
@@ -19,6 +25,8 @@ def run(
     def receive(message: dict[str, Any]) -> None:
         results.receive(message)
         progress(results)
+        if results.interrupted:
+            raise KeyboardInterrupt
 
     try:
         if gateways:

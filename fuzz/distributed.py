@@ -136,7 +136,8 @@ class Controller:
         if error == "keyboard-interrupt":
             raise KeyboardInterrupt
         if isinstance(error, execnet.RemoteError):  # It is alive, and cannot do the job.
-            self._stop(Error(f"on {gateway}: {str(error).strip().splitlines()[-1]}"))
+            why = str(error).strip().splitlines()[-1]
+            self._stop(Error(f"cannot run texeltwin on {gateway}. Is it installed there? {why}"))
         if error:
             self._lose(gateway)
 

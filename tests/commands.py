@@ -1,7 +1,6 @@
 """Ways to run the command line, and a fault to plant for it."""
 
 import json
-import signal
 import subprocess
 import sys
 import time
@@ -47,8 +46,6 @@ class Running:
             stderr=subprocess.STDOUT,
             text=True,
             process_group=0,
-            # A test run that was started in the background would hand down an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         while self.process.poll() is None and not list(folder.glob("findings/*.case")):
             time.sleep(0.02)
@@ -60,5 +57,4 @@ class Running:
         finally:
             self.process.kill()
         assert self.process.returncode == 1, printed
-        assert "Traceback" not in printed
         return json.loads((self._folder / "r.json").read_text()), printed

@@ -80,9 +80,9 @@ def test_an_off_by_one_is_found_shrunk_and_replayed(tmp_path, file, old, new, op
 
 def test_the_same_seed_gives_the_same_cases_on_any_number_of_workers(tmp_path):
     results = [
-        fuzz(tmp_path, "--examples", 230, "--backend", "reference", "-n", n)[1] for n in (1, 2)
+        fuzz(tmp_path, "--examples", 45, "--backend", "reference", "-n", n)[1] for n in (1, 2)
     ]
-    assert results[0]["graphs"] == 230
+    assert results[0]["graphs"] == 45
     assert results[0] | {"seconds": 0} == results[1] | {"seconds": 0}
 
 

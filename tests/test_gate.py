@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from commands import run_here
-from graphs import chain
+from graphs import chain, texeltwin
 from markdown_it import MarkdownIt
 
 import texeltwin as tt
@@ -51,7 +52,7 @@ def project(tmp_path, monkeypatch):
 
 
 def edit_settings(old, new):
-    Path("pyproject.toml").write_text(EXAMPLES["toml"].replace(old, new))
+    Path("pyproject.toml").write_text(EXAMPLES["toml"].replace(old, new), "utf-8")
 
 
 def marks(path):
@@ -99,6 +100,13 @@ def test_the_manuals_job_passes(project, capsys):
     assert "a tiny runtime" in Path("reports/fuzz.html").read_text()
     assert "0 findings, 1 known" in capsys.readouterr().out
     assert not Path("findings").exists()
+
+
+def test_a_reason_prints_in_an_ascii_locale(project):
+    edit_settings("Our max", "Naïve max")
+    shutil.copy(ROOT / "examples/tiny_runtime.py", project)
+    done = texeltwin("replay", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, "Na\\xefve max" in done.stdout) == (0, True)
 
 
 def test_a_known_failure_that_passes_fails_the_gate(project):

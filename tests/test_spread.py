@@ -16,7 +16,11 @@ import pytest
 from commands import Running, run_here
 
 from texeltwin.accelerated import cache
+from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
+from texeltwin.fuzz import campaign
+from texeltwin.fuzz.batches import Campaign
+from texeltwin.fuzz.results import Results
 
 ROOT = Path(__file__).parent.parent
 CASE = ROOT / "tests/cases/format-version-1.case"
@@ -123,6 +127,18 @@ def test_an_interruption_keeps_the_findings(tmp_path, workers, send, how):
     result, _ = running.result()
     assert result["interrupted"]
     assert load_case(Path(result["findings"][0]["case"])).graph.nodes
+
+
+def test_an_interruption_holds_even_if_its_exception_is_swallowed(tmp_path):
+    results = Results(Campaign(0, examples=500, target=Target("reference")), tmp_path)
+
+    def progress(_):
+        if results.tally.graphs and not results.interrupted:
+            with contextlib.suppress(KeyboardInterrupt):
+                campaign.interrupt(results)
+
+    campaign.run(results, progress=progress)
+    assert 0 < results.tally.graphs < 500
 
 
 # Past the limit on a file's size, a write stops halfway: with an error, as on a full disk, or else

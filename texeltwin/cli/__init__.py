@@ -29,6 +29,8 @@ for command in (
 
 
 def main() -> None:
+    # A bare CI container may have an ASCII locale, and file names and reasons may be anything.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="texeltwin")
     except Exception as error:

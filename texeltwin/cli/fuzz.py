@@ -191,7 +191,8 @@ def fuzz(
     results, progress = Results(_campaign(settings, shard), settings.out), Progress()
     if shard:
         shards.record_path(results).unlink(missing_ok=True)  # An old one would pass for this run's.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # How CI ends a job that runs over.
+    for number in (signal.SIGINT, signal.SIGTERM):  # CI ends a job that runs over with either.
+        signal.signal(number, lambda *_: campaign.interrupt(results))
     try:
         with progress.live():
             campaign.run(results, gateways, progress)
