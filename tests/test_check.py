@@ -129,14 +129,6 @@ def test_a_row_is_wrong_if_a_large_integer_is_off_by_one(tmp_path):
     assert (report.ok, report.rows["y"].ok) == (False, False)
 
 
-def test_the_result_is_printed_even_if_it_cannot_be_written(tmp_path):
-    (tmp_path / "file").touch()
-    options = ["--backend", "reference", "--json", "file/a.json"]
-    done = command(tmp_path, "check", CNN / "model.pte", *options)
-    assert done.returncode == 2
-    assert "no findings" in done.stdout
-
-
 def test_invalid_inputs_are_not_a_pass():
     graph = tt.load(CORPUS / "vulkan-embedding/model.pte")
     with pytest.raises(DataError, match="the inputs are invalid"):
@@ -170,6 +162,7 @@ def test_generated_runs_are_valid_and_shrink(name, least):
         ([CNN / "io.npz"], 2, "not from torch.export.save"),
         ([CNN / "model.pte", "--inputs", CORPUS / "vulkan-add/io.npz"], 2, "cannot tell which"),
         ([CNN / "model.pte", "--weights", "none.ptd"], 2, "no such file"),
+        ([CNN / "model.pte", "--html", CNN / "io.npz/a.html"], 2, "is not a folder"),
         ([CNN / "model.pte", "--device", "no such device"], 3, "no such device"),
     ],
 )

@@ -180,6 +180,17 @@ def test_a_campaign_that_checked_nothing_does_not_look_clean(tmp_path):
     assert "Nothing was checked" in campaign_page(Results(Campaign(1), tmp_path))
 
 
+def test_a_campaign_shows_what_cut_it_short_and_what_it_excused(tmp_path):
+    results = Results(Campaign(1), tmp_path)
+    known = {"known": {"wrong value exp": 2}, "reasons": {"wrong value exp": MARKUP}}
+    results.receive({"tally": Tally(graphs=3).plain(), "lost": ["gw1"], **known})
+    results.error = "the disk is full"
+    page = Page(campaign_page(results))
+    assert "No findings, but the run did not finish" in page.text
+    assert "the disk is full A worker was lost: gw1" in page.text
+    assert f"wrong value exp 2 {MARKUP}" in page.text
+
+
 def test_each_kind_of_element_has_its_level():
     got = np.array([1, 1.05, 1.5, 9, np.nan, 9, np.nan], np.float32)
     true, bound = np.array([1] * 6 + [np.nan]), np.array([0.1] * 5 + [np.inf, 0])

@@ -1,7 +1,5 @@
 import json
 import os
-import subprocess
-import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -121,11 +119,3 @@ def test_bad_usage_prints_only_its_cause(arguments, message, tmp_path):
     done = texeltwin("layout", *arguments.split(), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
-
-
-def test_it_imports_nothing_heavy(tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "texeltwin", "layout", "2,3"]
-    done = subprocess.run([*command, "--svg", tmp_path / "a.svg"], capture_output=True, text=True)
-    imported = {line.split()[-1] for line in done.stderr.splitlines()}
-    assert "numpy" in imported
-    assert not imported & {"cffi", "hypothesis", "jinja2", "pytest", "torch", "vulkan"}

@@ -9,10 +9,13 @@ import typer
 from texeltwin.cli.common import (
     BackendOption,
     DeviceOption,
+    HtmlOption,
     JsonOption,
+    OutOption,
     ShadersOption,
     Status,
     ValidateOption,
+    require_writable,
     write_json,
 )
 from texeltwin.cli.model import (
@@ -106,16 +109,15 @@ def check(
     device: DeviceOption = None,
     shaders: ShadersOption = None,
     validate: ValidateOption = False,
-    out: Annotated[
-        Path, typer.Option(file_okay=False, help="Where to save the failing case.")
-    ] = Path("findings"),
+    out: OutOption = Path("findings"),
     timeout: Annotated[
-        float, typer.Option(min=0.1, help="Seconds after which a node, or compiling, has hung.")
+        float,
+        typer.Option(
+            min=0.1, max=86400, help="Seconds after which a node, or compiling, has hung."
+        ),
     ] = 300,
     json: JsonOption = None,
-    html: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Also write a report to this file.")
-    ] = None,
+    html: HtmlOption = None,
 ) -> None:
     """Find the first node of a model that goes wrong."""
     from texeltwin.backends.registry import Target
@@ -123,6 +125,7 @@ def check(
     from texeltwin.fuzz.results import replay_command
 
     started, target = time.monotonic(), Target(backend, device, shaders, validate)
+    require_writable(json, html)
     options = layout_options(storage, packed)
     graph, given = open_model(model, method, weights, inputs)
     with _progress() as progress:

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from texeltwin.cli.common import DeviceOption, JsonOption, ShadersOption, write_json
+from texeltwin.cli.common import (
+    DeviceOption,
+    JsonOption,
+    ShadersOption,
+    require_writable,
+    write_json,
+)
 from texeltwin.cli.model import (
     InputsOption,
     MethodOption,
@@ -83,6 +89,7 @@ def profile(
     from texeltwin.fuzz.check_inputs import generated
     from texeltwin.reference.rewrite import in_precision
 
+    require_writable(trace, json)
     options = layout_options(storage, packed)
     graph, given = open_model(model, method, weights, inputs)
     arguments = given[0] if given else generated(graph, tuple(graph.largest_sizes))

@@ -71,6 +71,7 @@ def campaign_page(results: Results) -> str:
         results=results,
         tally=results.tally,
         devices=results.devices,
+        finished=not (results.error or results.interrupted),
         entries=entries,
         ops=op_rows(results.tally, campaign.ops),
     )
@@ -95,6 +96,7 @@ def check_page(report: Report, model: str, target: Target, timeout: float) -> st
         report=report,
         tally=report.tally,
         devices=[report.device],
+        finished=True,
         entries=entries,
         rows=_worst(report.rows.values(), lambda x: (not x.ok, x.share or 0)),
         drift=_worst(report.drift.values(), lambda x: (bool(x.overflows), x.error)),
