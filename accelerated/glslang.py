@@ -76,7 +76,12 @@ class _Library:
         suffix = "dylib" if sys.platform == "darwin" else "so"
         names = ("glslang", "SPIRV", "glslang-default-resource-limits")
         paths = [library_folder() / f"lib{name}.{suffix}" for name in names]
-        self._parts = [self.ffi.dlopen(str(x), self.ffi.RTLD_GLOBAL) for x in paths if x.exists()]
+        try:
+            self._parts = [
+                self.ffi.dlopen(str(x), self.ffi.RTLD_GLOBAL) for x in paths if x.exists()
+            ]
+        except OSError as error:
+            raise DeviceError(f"the shader compiler does not load: {error}") from None
         self.initialize_process()
 
     def __getattr__(self, name: str) -> Any:

@@ -122,13 +122,18 @@ def of_values(got: Array, expected: Estimate, layout: Layout | None) -> ErrorMap
     return ErrorMap(got.shape, layout, _of_tensor(levels), memory, _counts(levels), listed)
 
 
+def bits_differ(got: Array, expected: Array) -> Array:
+    """Only which NaN it is may change."""
+    bits = f"u{got.itemsize}"
+    unequal: Array = got.view(bits) != expected.view(bits)
+    return unequal & ~(np.isnan(got) & np.isnan(expected))
+
+
 def of_memory(got: Array, expected: Array, layout: Layout, weight: Shape | None) -> ErrorMap:
     """For an upload, or a prepacked `weight`: every bit counts, those of the padding too."""
-    expected, bits = expected.reshape(got.shape), f"u{got.itemsize}"
-    same = (got.view(bits) == expected.view(bits)) | (np.isnan(got) & np.isnan(expected))
     right = np.uint8(Level.EXACT) if weight else layout.pack(np.full(layout.sizes, Level.EXACT))
     wrong = np.where(np.isfinite(got), Level.FAR, Level.NOT_FINITE)
-    levels = np.where(same, right, wrong).astype(np.uint8)
+    levels = np.where(bits_differ(got, expected), wrong, right).astype(np.uint8)
     listed = []
     for at in _first_wrong(levels):
         position = (*at[2::-1], *at[3:])

@@ -16,6 +16,7 @@ import numpy as np
 
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.commands import faulty_commands
+from texeltwin.fuzz.error_map import ErrorMap, bits_differ, of_memory, of_values
 from texeltwin.fuzz.findings import Finding, Verdict
 from texeltwin.reference.dtypes import Array, Shape, dtype_of
 from texeltwin.reference.errors import (
@@ -45,8 +46,8 @@ Listener = Callable[[Node, Observation, Array, Estimate], None]
 
 
 class _FoundError(Exception):
-    def __init__(self, finding: Finding) -> None:
-        self.finding = finding
+    def __init__(self, finding: Finding, draw: Callable[[], ErrorMap] | None = None) -> None:
+        self.finding, self.draw = finding, draw
 
 
 def _position(layout: Layout, position: Shape) -> dict[str, Any]:
@@ -116,14 +117,15 @@ class _Trial:
             raise _FoundError(Finding("stray write", message, **self._blame(seen, op), **place))
 
     def _check_memory(self, seen: Observation, op: str, expected: Array) -> None:
-        """Bit for bit, padding included. Only which NaN it is may change."""
+        """Bit for bit, padding included."""
         self._check_guards(seen, op)
         got, layout = seen.memory, seen.layout
         self.tally.elements += got.size
         if got.tobytes() == expected.tobytes():
             return
-        expected, bits = expected.reshape(got.shape), f"u{got.itemsize}"
-        wrong = (got.view(bits) != expected.view(bits)) & ~(np.isnan(got) & np.isnan(expected))
+        expected = expected.reshape(got.shape)
+        wrong = bits_differ(got, expected)
+        weight = self.graph.constants[seen.name].shape if seen.prepacked else None
         if wrong.any():
             at = _first(wrong)
             position = (*at[2::-1], *at[3:])
@@ -136,7 +138,8 @@ class _Trial:
                     index=None if seen.prepacked else layout.index_at(position),
                     got=got[at].item(),
                     expected=expected[at].item(),
-                )
+                ),
+                lambda: of_memory(got, expected, layout, weight),
             )
 
     def _compare(
@@ -164,7 +167,8 @@ class _Trial:
                     got=got[at].item(),
                     expected=expected.value[at].item(),
                     bound=float(expected.error[at]),
-                )
+                ),
+                lambda: of_values(got, expected, layout),
             )
 
     def _count(self, expected: Estimate) -> None:
@@ -296,8 +300,16 @@ def _resizes(before: Metas, after: Metas) -> Iterator[str]:
         yield "resize regrow"
 
 
-def judge(case: Case, backend: Backend, listener: Listener | None = None) -> Verdict:
-    """The case's first fault, if it has one. Only a shader that does not compile is an error."""
+def judge(
+    case: Case,
+    backend: Backend,
+    listener: Listener | None = None,
+    show: Callable[[ErrorMap], object] | None = None,
+) -> Verdict:
+    """The case's first fault, if it has one. Only a shader that does not compile is an error.
+
+    If the fault is a tensor with wrong elements, `show` is given its map.
+    """
     verdict, trial, number, graph = Verdict(), None, 0, case.graph
     try:
         with closing(backend.compile(graph, case.options)) as program:
@@ -313,6 +325,8 @@ def judge(case: Case, backend: Backend, listener: Listener | None = None) -> Ver
                 trial.run(arguments, metas)
     except _FoundError as found:
         verdict.finding = found.finding
+        if show and found.draw:
+            show(found.draw())
     except UnsupportedError as error:
         verdict.unsupported, verdict.tally.unsupported = str(error), 1
         return verdict

@@ -24,10 +24,15 @@ void main() {
   if (sharers > 1) {
     Sum own = Sum(0);
     for (int step = first; step < end; ++step) own += last(running(row_step(start, step)));
+    // Add up the earlier sharers of a band, then the earlier bands of a band of bands, and so on.
     int local = int(gl_LocalInvocationID.x);
-    partials[local] = own;
-    barrier();
-    for (int back = sharer(); back > 0; --back) before += partials[local - back * sharer_stride()];
+    UNROLL for (int band = 1; band < sharers; band *= 8) {
+      partials[local] = before + own;
+      barrier();
+      int last_before = local - (sharer() % band + 1) * sharer_stride();
+      for (int back = 0; back < sharer() / band % 8; ++back) before += partials[last_before - back * band * sharer_stride()];
+      barrier();
+    }
   }
   for (int step = first; step < end; ++step) {
     Index index = row_step(start, step);

@@ -15,6 +15,7 @@ Sum combine(Sum a, Sum b) {
 Sum neutral() { return Sum(combiner == op_add_NUMBER ? T(0) : combiner == op_maximum_NUMBER ? LOWEST : HIGHEST); }
 
 #include "rows.glsl"
+#include "passes.glsl"
 
 const int NOWHERE = 1 << 30;
 
@@ -30,9 +31,7 @@ ivec4 as_places(Sum sum) { return ivec4(sum); }
 bool same(T a, T b) { return op_eq(a, b) || (is_nan(a) && is_nan(b)); }
 
 void main() {
-  Index start = row_start();
-  int first = inner(start, chunk_axis) * chunk_steps;
-  int end = min(first + chunk_steps, steps_end());
+  begin_row(inner(row_start(), chunk_axis) * chunk_steps, chunk_steps);
   int kept_lanes = lanes_reduced != 0 ? 1 : lanes_at(start);
   bool finds = measure != 0 && op != op_add_NUMBER, squares = measure != 0 && !finds;
   Sum middle = centre_read(start, kept_lanes), partial, result;
@@ -40,14 +39,13 @@ void main() {
   ivec4 places = ivec4(NOWHERE);
   UNROLL for (int pass = int(squares && centre_present()); pass <= int(squares); ++pass) {
     partial = neutral();
-    for (int step = first + sharer(); step < end; step += sharers) {
-      Index index = row_step(start, step);
-      int count = lanes_at(index);
-      T4 values = x_read(index, count);
+    EACH_TURN {
+      int count = lanes_of(turn);
+      T4 values = values_of(turn);
       if (pass == 1) values = (values - middle) * (values - middle);
       Sum next = combine(partial, mix(neutral(), values, lanes_below(count)));
       if (finds) {
-        ivec4 here = mix(ivec4(NOWHERE), inner(index, axis) + ivec4(0, 1, 2, 3) * lanes_reduced, lanes_below(count));
+        ivec4 here = mix(ivec4(NOWHERE), inner(index_of(turn), axis) + ivec4(0, 1, 2, 3) * lanes_reduced, lanes_below(count));
         places = mix(here, min(places, here), LANES(bvec4, same, next, partial));
       }
       partial = next;

@@ -8,36 +8,32 @@ bool summing = false;
 Sum combine(Sum a, Sum b) { return summing ? a + b : LANES(Sum, op_maximum, a, b); }
 
 #include "rows.glsl"
+#include "passes.glsl"
 
-vec4 powers(vec4 exponents) {
-  return vec4(op_exp(exponents.x), op_exp(exponents.y), op_exp(exponents.z), op_exp(exponents.w));
-}
+// A row whose peak is not finite is all NaN in the end, so no other case needs care here.
+vec4 powers(vec4 exponents) { return mix(exp(exponents), vec4(0), lessThan(exponents, vec4(-104.0))); }
 
 // Lanes past the end read as -inf, which neither the peak nor the sum notices.
-vec4 scores(Index index) {
-  int count = lanes_at(index);
-  return mix(vec4(-INFINITY), x_read(index, count), lanes_below(count));
+vec4 scores(int turn) { return mix(vec4(-INFINITY), values_of(turn), lanes_below(lanes_of(turn))); }
+
+vec4 below(vec4 peak, int turn) {
+  precise vec4 distance = scores(turn) - peak;
+  return distance;
 }
 
 void main() {
-  Index start = row_start();
+  begin_row(0, reduced.total);
   vec4 peak = vec4(-INFINITY), total = vec4(0);
-  for (int step = sharer(); step < steps_end(); step += sharers) {
-    peak = combine(peak, scores(row_step(start, step)));
-  }
+  EACH_TURN peak = combine(peak, scores(turn));
   peak = across_row(peak);
   summing = true;
-  for (int step = sharer(); step < steps_end(); step += sharers) {
-    total += powers(scores(row_step(start, step)) - peak);
-  }
-  total = across_row(total);
+  EACH_TURN total += powers(below(peak, turn));
+  total = mix(vec4(NAN), across_row(total), bvec4(is_finite(peak.x), is_finite(peak.y), is_finite(peak.z), is_finite(peak.w)));
   bvec4 hidden = equal(floatBitsToInt(peak), floatBitsToInt(vec4(-INFINITY)));
   vec4 logarithm = vec4(op_log(total.x), op_log(total.y), op_log(total.z), op_log(total.w));
-  for (int step = sharer(); step < steps_end(); step += sharers) {
-    Index index = row_step(start, step);
-    precise vec4 below = scores(index) - peak;
-    vec4 result = take_log != 0 ? below - logarithm : powers(below) / total;
+  EACH_TURN {
+    vec4 result = take_log != 0 ? below(peak, turn) - logarithm : powers(below(peak, turn)) / total;
     if (hidden_is_zero != 0) result = mix(result, vec4(0), hidden);
-    y_store(y_address(index), lanes_at(index), result);
+    y_store(y_address(index_of(turn)), lanes_of(turn), result);
   }
 }

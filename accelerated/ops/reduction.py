@@ -119,4 +119,5 @@ def arg_extreme(step: Step, *, dim: int, keepdim: bool) -> Tensor:
 @lowers("cumsum")
 def cumsum(step: Step, *, dim: int) -> Tensor:
     x = step.operand(0)
-    return over_rows(step, "cumsum", step.result(x.dim_order), {"x": x}, [dim], {}, passes=2)
+    y = step.result(x.dim_order)
+    return over_rows(step, "cumsum", y, {"x": x}, [dim], {}, passes=2, holds=False)

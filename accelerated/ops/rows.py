@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from texeltwin.accelerated.dispatch import lanes, space, unit
+from texeltwin.accelerated.memory import ITEM_SIZES
 from texeltwin.accelerated.step import Step
 from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.layout import ceil_div
 
 # How many invocations it takes to keep one core of a GPU busy.
 _BUSY = 1024
+# How many steps of a row one invocation should keep in registers. It can keep twice as many.
+_HELD = 8
 
 
 def _lane_dim(x: Tensor, y: Tensor) -> int:
@@ -25,22 +28,26 @@ def _lane_dim(x: Tensor, y: Tensor) -> int:
     return x.lane_dim if follows_x else y.lane_dim
 
 
-def _best_sharers(
-    step: Step, rows: int, steps: int, passes: int, along: bool, workgroup: int
-) -> int:
-    """`along` says that a row is contiguous, so that a subgroup should read it together."""
+def _best_sharers(step: Step, x: Tensor, rows: int, steps: int, passes: int, along: bool) -> int:
+    """`along` says that a row is contiguous, so that neighbours should read it together."""
     if step.scheduler.is_cpu:
         return 1
-    most = workgroup if along or rows < 8 else workgroup // 8
-    sharers = min(32, most) if along else 1
-    # With more than one pass, the rows in flight must also be few enough to stay in the cache.
-    while sharers < most and (
-        rows * sharers < _BUSY * step.limits.cores or (passes > 1 and steps > 4 * sharers)
-    ):
+    together = _neighbours(x)
+    most = step.max_workgroup // (1 if along or rows < together else together)
+    # Each sharer adds to the cost of combining, so there are as few as will do.
+    wanted = min(ceil_div(steps, _HELD), most if passes > 1 else 32 if along else 1)
+    busy = min(_BUSY * step.limits.cores // max(rows, 1), 256)
+    sharers = min(together, most) if along else 1
+    while sharers < min(max(wanted, busy), most):
         sharers *= 2
     while sharers > 1 and sharers >= 2 * steps:
         sharers //= 2
     return sharers
+
+
+def _neighbours(x: Tensor) -> int:
+    """How many invocations must read side by side to use all that memory delivers."""
+    return max(16 // ITEM_SIZES[x.dtype], 4)
 
 
 def over_rows(
@@ -52,10 +59,14 @@ def over_rows(
     params: Mapping[str, Any],
     *,
     passes: int,
+    holds: bool = True,
     max_steps: int | None = None,
     dim: int | None = None,
 ) -> Tensor:
-    """Combine `inputs["x"]` along `dims`. All the tensors have one rank, and broadcast to x."""
+    """Combine `inputs["x"]` along `dims`. All the tensors have one rank, and broadcast to x.
+
+    `holds` says that the shader is built on passes.glsl, and so can keep a row in registers.
+    """
     x = inputs["x"]
     rank, order = len(x.sizes), x.dim_order
     dim = _lane_dim(x, y) if dim is None else dim
@@ -63,12 +74,17 @@ def over_rows(
     kept = space(tuple(1 if d in dims else size for d, size in enumerate(x.sizes)), order, dim)
     reduced = space(tuple(size if d in dims else 1 for d, size in enumerate(x.sizes)), order, dim)
     rows, steps = kept[-1], min(reduced[-1], max_steps or reduced[-1])
-    workgroup = min(step.max_workgroup, 1024 if passes * steps > 256 * step.max_loops else 256)
-    options = [1 << i for i in range(workgroup.bit_length())]
-    best = functools.partial(_best_sharers, step, rows, steps, passes, lanes_reduced, workgroup)
-    sharers = min(step.choose("sharers", options, best), workgroup)
-    while sharers < workgroup and passes * ceil_div(steps, sharers) > step.max_loops:
+    most = min(step.max_workgroup, 1024)
+    options = [1 << i for i in range(most.bit_length())]
+    best = functools.partial(_best_sharers, step, x, rows, steps, passes, lanes_reduced)
+    sharers = min(step.choose("sharers", options, best), most)
+    while sharers < most and passes * ceil_div(steps, sharers) > step.max_loops:
         sharers *= 2
+    workgroup = min(max(sharers * (1 if lanes_reduced else _neighbours(x)), 256), most)
+    turns, held = ceil_div(steps, sharers), 0
+    if passes > 1 and holds:
+        worth = turns <= 2 * _HELD and not step.scheduler.is_cpu
+        held = step.choose("held", (0, _HELD), lambda: turns * worth)
     step.dispatch(
         shader,
         ceil_div(rows, workgroup // sharers) if math.prod(y.sizes) else 0,
@@ -83,7 +99,8 @@ def over_rows(
             "sharers": sharers,
             **params,
         },
-        loops=passes * ceil_div(steps, sharers),
+        loops=passes * turns,
         WORKGROUP=workgroup,
+        HELD=held if 0 < turns <= held else 0,
     )
     return y

@@ -27,7 +27,7 @@ def _compiler() -> str:
     folder = glslang.library_folder()
     try:
         glslang.compile_glsl("#version 450\nvoid main() {}")
-    except (DeviceError, OSError) as error:
+    except DeviceError as error:
         raise DeviceError(
             f"the shader compiler does not work: {error}. Set {glslang.LIBRARY_SETTING} to a "
             "folder that holds glslang's shared libraries, or unset it and "

@@ -1,0 +1,31 @@
+// Passes over one row of x, or some steps of it, for a kernel on rows.glsl. Where no sharer takes
+// more than HELD steps, it reads them once and keeps them in registers. A HELD of 0 keeps nothing.
+
+Index start;
+int first_step, end_step;
+
+int step_of(int turn) { return first_step + sharer() + turn * sharers; }
+Index index_of(int turn) { return row_step(start, step_of(turn)); }
+int lanes_of(int turn) { return lanes_at(index_of(turn)); }
+
+#if HELD > 0
+x_Texel held[HELD];
+x_Texel values_of(int turn) { return held[turn]; }
+#define EACH_TURN UNROLL for (int turn = 0; turn < HELD; ++turn) if (step_of(turn) < end_step)
+#else
+x_Texel values_of(int turn) { return x_read(index_of(turn), lanes_of(turn)); }
+#define EACH_TURN for (int turn = 0; step_of(turn) < end_step; ++turn)
+#endif
+
+void begin_row(int first, int count) {
+  start = row_start();
+  first_step = first;
+  end_step = min(first + count, steps_end());
+#if HELD > 0
+  // Surplus turns read the last step again, since a branch would make each load wait for the last.
+  UNROLL for (int turn = 0; turn < HELD; ++turn) {
+    Index index = row_step(start, min(step_of(turn), reduced.total - 1));
+    held[turn] = x_read(index, lanes_at(index));
+  }
+#endif
+}
