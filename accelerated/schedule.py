@@ -84,7 +84,7 @@ class Scheduler:
         self._textures = self._images | {
             x[-1].output for x in self._chains if x[0].op == "convolution"
         }
-        self._texture_default = Placement("texture_3d") if device.is_old_lavapipe else ANYWHERE
+        self.quickest_to_read = Placement("texture_3d") if device.is_old_lavapipe else ANYWHERE
         self._states = {
             s.name: self.constant(s.name, s.name, s.start.view, self.placement(s.name))
             for s in graph.states
@@ -96,7 +96,7 @@ class Scheduler:
 
     def placement(self, name: str, default: Placement = ANYWHERE) -> Placement:
         if name in self._textures:
-            default = self._texture_default
+            default = self.quickest_to_read
         options, place = self.options, self.graph.placements.get(name, default)
         if options.storage is None and options.packed_dim is None:
             return place

@@ -23,7 +23,7 @@ _WEIGHTS = {
     ),
 }  # fmt: skip
 # A large tile takes a CPU long to compile, which a small product would never earn back.
-_COMPILING = 6500
+_COMPILING = 75
 _THREADS, _REGISTERS, _SHARED_BYTES = 2048, 65536, 200_000
 
 
@@ -62,4 +62,4 @@ def cpu_cost(tile: Tile, product: Product) -> int:
     running = (
         tile.workgroups(product) * product.steps * (units + 2 * (tile.rows + 4 * tile.columns))
     )
-    return running + _COMPILING * units
+    return running + _COMPILING * units**2

@@ -40,7 +40,7 @@ def serve(pipe, model, runtime, precisions):
             for call, error in zip(calls, errors)
         ]
     )
-    pipe.recv()
+    ask(pipe)
     os._exit(0)  # Some of the peers crash as they shut down.
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from texeltwin.accelerated.dispatch import Choice
 from texeltwin.accelerated.fusion import ACTIVATIONS
 from texeltwin.accelerated.ops.normalization import per_channel
-from texeltwin.accelerated.step import ANY_BUFFER, Step
+from texeltwin.accelerated.step import Step
 from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.graph import Node
@@ -49,7 +49,8 @@ def _folded(step: Step, node: Node) -> Tensor:
             scale = weight / np.sqrt(variance + np.float32(node.attrs["eps"]))
             return np.stack([scale, bias - mean * scale])
 
-    return step.scheduler.constant(("folded", node.output), node.output, fold, ANY_BUFFER)
+    place = step.scheduler.quickest_to_read
+    return step.scheduler.constant(("folded", node.output), node.output, fold, place)
 
 
 def fused(step: Step, bias: Tensor, alpha: float = 1) -> Epilogue:

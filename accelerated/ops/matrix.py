@@ -5,10 +5,11 @@ from texeltwin.accelerated.ops import epilogue
 from texeltwin.accelerated.ops.epilogue import Epilogue
 from texeltwin.accelerated.ops.normalization import softmax
 from texeltwin.accelerated.ops.product import dispatch_product
-from texeltwin.accelerated.step import Step, lowers
+from texeltwin.accelerated.step import ANYWHERE, Step, lowers
 from texeltwin.accelerated.tensor import Tensor
 from texeltwin.accelerated.tiles import Product
 from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.graph import Placement
 from texeltwin.reference.layout import ceil_div, round_up
 from texeltwin.reference.op import broadcast
 
@@ -87,7 +88,9 @@ def multiply(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -
 
 @lowers("matmul")
 def matmul(step: Step, *, alpha: float) -> Tensor:
-    x, other, bias = step.operands()
+    # A CPU's invocations run one after another, so each should find its weights side by side.
+    place = Placement(packed_dim=1) if step.scheduler.is_cpu else ANYWHERE
+    x, other, bias = step.operand(0), step.operand(1, place=place), step.operand(2)
     return multiply(step, x, other, step.result(), epilogue.fused(step, bias, alpha))
 
 

@@ -30,9 +30,8 @@ def families(
 
 
 @functools.lru_cache(1024)
-def _best_on_cpu(product: Product, shared_bytes: int, large: bool) -> Tile:
-    # Small workgroups waste the least at the edges, and a CPU gains nothing from large ones.
-    direct = plain_tiles(16, shared_bytes, False, large)
+def _best_on_cpu(product: Product, invocations: int, shared_bytes: int, large: bool) -> Tile:
+    direct = plain_tiles(invocations, shared_bytes, False, large)
     return min((x for x in direct if x.slices == 1), key=lambda x: cpu_cost(x, product))
 
 
@@ -77,7 +76,9 @@ def dispatch_product(
             return _best_on_gpu(product, *device)
         # A poisoned build is checked and then dropped, so large tiles would not repay compiling.
         large = step.specialized and not step.scheduler.options.poison
-        return _best_on_cpu(product, step.limits.shared_bytes, large)
+        # Small workgroups waste the least at the edges, but generic kernels have only one size.
+        invocations = 16 if step.specialized else step.max_workgroup
+        return _best_on_cpu(product, invocations, step.limits.shared_bytes, large)
 
     tile = step.choose("tile", family, best)
     # A generic kernel also loops over its tile.
