@@ -26,7 +26,9 @@ from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES, ceil_div
 from texeltwin.reference.ops import OPS
 
-BATCH_SIZE = 100
+_BATCH_SIZE = 100
+# Each is an item that every worker holds, and that is dealt out even after the time is up.
+_MAX_BATCHES = 1000
 _PROGRESS_SECONDS = 0.5
 # Takes what a worker has to tell, as plain data that can cross to another host.
 Send = Callable[[dict[str, Any]], None]
@@ -59,7 +61,8 @@ class Campaign:
         numbers = self.numbers
         if self.examples is None:  # There is no last case, so the workers take turns.
             return [numbers[i::workers] for i in range(workers)]
-        length = min(BATCH_SIZE, ceil_div(len(numbers), workers))
+        length = max(_BATCH_SIZE, ceil_div(len(numbers), _MAX_BATCHES))
+        length = min(length, ceil_div(len(numbers), workers))
         return [numbers[i : i + length] for i in range(0, len(numbers), length)]
 
     def plain(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ The controller is here, and its workers load `station.py`. They talk back throug
 which xdist forwards as they are made.
 """
 
+import contextlib
 import math
 import os
 import re
@@ -73,7 +74,8 @@ class Controller:
 
     def _run_session(self) -> None:
         self._gateways = list(self._survivors)
-        self._reached, self._has_lost = 0, False
+        self._nodes: list[Any] = []
+        self._has_lost = False
         os.environ.pop("PYTEST_ADDOPTS", None)
         status = pytest.main([*_SESSION, *(f"--tx={x}" for x in self._gateways)], [self])
         if self._error:
@@ -112,7 +114,7 @@ class Controller:
             "shaders": {path.name: path.read_bytes() for path in overlay},
             "batches": [(x.start, x.stop, x.step) for x in self._batches],
         }
-        self._reached += 1
+        self._nodes.append(node)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         message, number = getattr(report, "message", {}), int(report.nodeid)
@@ -141,8 +143,18 @@ class Controller:
         if error:
             self._lose(gateway)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        """A worker that is still busy stops at its next report. Otherwise execnet would wait for
+        it, and then end its process, which may be a server."""
+        for node in self._nodes:
+            with contextlib.suppress(OSError):
+                node.channel.close()
+
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
-        unreached = self._gateways[self._reached :]
+        unreached = self._gateways[len(self._nodes) :]
+        for node in self._nodes if unreached else ():
+            node.ensure_teardown()  # A session that never started is never finished.
         if unreached and self._is_first:
             self._error = Error(f"cannot start a worker on {unreached[0]}: {excinfo.exconly()}")
         elif unreached:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from texeltwin.backends.registry import Target
+from texeltwin.fuzz.batches import Campaign
 from texeltwin.fuzz.known import Known
 from texeltwin.reference.errors import Error, require
 
@@ -21,7 +22,7 @@ class Settings:
     device: int | str | None = None
     shaders: Path | None = None
     validate: bool = False
-    timeout: float = 30
+    timeout: float = Campaign.timeout
     cases: tuple[Path, ...] = ()
     known_failures: tuple[Known, ...] = ()
     seed: int | None = None
@@ -30,7 +31,7 @@ class Settings:
     ops: str | None = None
     workers: int | str = 1
     out: Path = Path("findings")
-    shrink_seconds: float = 8
+    shrink_seconds: float = Campaign.shrink_seconds
     max_findings: int | None = None
 
     @property

@@ -1,6 +1,7 @@
 """Campaigns over workers, hosts and shards, and what they survive."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -43,6 +44,13 @@ def counts(path):
     return result | {"seconds": 0, "findings": seen}
 
 
+@pytest.mark.parametrize(("examples", "workers"), [(3, 5), (250, 2), (100_001, 3), (10**6, 64)])
+def test_batches_hold_each_case_once(examples, workers):
+    shards = [Campaign(0, examples=examples, shard=(i, 3)).batches(workers) for i in (1, 2, 3)]
+    assert sorted(x for shard in shards for batch in shard for x in batch) == [*range(examples)]
+    assert max(map(len, shards)) <= 1000
+
+
 def test_shards_add_up_to_the_whole_campaign(capsys):
     Path("pyproject.toml").write_text(
         '[tool.texeltwin]\nbackend = "tiny_runtime:Faulty"\nshrink-seconds = 0'
@@ -78,7 +86,11 @@ def server(folder):
     """An execnet server on a free port of the loopback, in a folder without the shaders."""
     folder.mkdir()
     command = [sys.executable, "-u", "-m", "execnet.script.socketserver", "127.0.0.1:0"]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    # As in the background, where execnet cannot interrupt a busy worker.
+    deaf = functools.partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, text=True, preexec_fn=deaf
+    ) as process:
         try:
             port = re.search(r"(\d+)\)$", process.stdout.readline())[1]
             yield process, f"socket=127.0.0.1:{port}"
@@ -117,16 +129,21 @@ def test_a_host_that_does_not_answer_is_an_error():
     assert done.stderr.startswith(f"error: cannot start a worker on {gateway}: ConnectionRefused")
 
 
-@pytest.mark.parametrize(
-    ("workers", "send", "how"),
-    [(1, os.killpg, signal.SIGINT), (2, os.killpg, signal.SIGINT), (1, os.kill, signal.SIGTERM)],
-)
-def test_an_interruption_keeps_the_findings(tmp_path, workers, send, how):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ctrl_c_keeps_the_findings(tmp_path, workers):
     running = Running(tmp_path, "--seconds=300", f"-n{workers}")
-    send(running.process.pid, how)
+    os.killpg(running.process.pid, signal.SIGINT)
     result, _ = running.result()
     assert result["interrupted"]
     assert load_case(Path(result["findings"][0]["case"])).graph.nodes
+
+
+def test_ending_a_campaign_frees_its_server(tmp_path):
+    with server(tmp_path / "a") as (process, gateway):
+        running = Running(tmp_path, "--seconds=300", "--shrink-seconds=0", f"--tx={gateway}")
+        running.process.terminate()
+        assert running.result()[0]["interrupted"]
+        assert any("Entering Accept loop" in line for line in process.stdout)
 
 
 def test_an_interruption_holds_even_if_its_exception_is_swallowed(tmp_path):

@@ -1,4 +1,3 @@
-import contextlib
 import difflib
 import os
 import re
@@ -166,7 +165,7 @@ def fuzz(
     from texeltwin.cli.progress import Progress
     from texeltwin.fuzz import campaign, shards
     from texeltwin.fuzz.results import Results
-    from texeltwin.reference.errors import Error, require
+    from texeltwin.reference.errors import require
 
     settings = settings_with(
         context,
@@ -198,14 +197,11 @@ def fuzz(
             campaign.run(results, gateways, progress)
         results.finish()
         require(results.tally.graphs or results.interrupted, "no graph was checked")
-    except (Error, OSError) as error:
-        # Report what was found before it, if that can still be written.
-        results.error = str(error)
-        with contextlib.suppress(OSError):
-            conclude(results, json, junit, markdown, html)
-            if shard:
-                shards.write_record(results)
+    except Exception as error:
+        results.error = str(error) or repr(error)
         raise
-    if shard:
-        shards.write_record(results)
-    raise typer.Exit(conclude(results, json, junit, markdown, html))
+    finally:  # An error does not undo what was found before it.
+        status = conclude(results, json, junit, markdown, html)
+        if shard:
+            shards.write_record(results)
+    raise typer.Exit(status)
