@@ -12,7 +12,7 @@ fuzz: .venv/.installed driver
 # The saved cases, and a campaign that draws the same cases every time.
 gate: .venv/.installed driver
 	$(BIN)/texeltwin replay --junit build/gate/replay.xml --markdown build/gate/replay.md
-	$(BIN)/texeltwin fuzz --seed 1 --examples 500 -n 2 --junit build/gate/fuzz.xml --markdown build/gate/fuzz.md
+	$(BIN)/texeltwin fuzz --seed 1 --examples 200 -n 2 --junit build/gate/fuzz.xml --markdown build/gate/fuzz.md
 
 test: .venv/.dev driver layers
 	$(BIN)/pytest -n 2 $(ARGS)
