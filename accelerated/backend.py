@@ -37,7 +37,7 @@ class VulkanBackend:
 
     def binder(self, options: Options) -> Binder:
         limits = self.device.limits.lowered(options.limits)
-        return Binder(self.device, self.pipelines, self._stand_ins, limits)
+        return Binder(self.device, self.pipelines, self._stand_ins, limits, options.poison)
 
     def compile(self, graph: Graph, options: Options) -> VulkanProgram:
         binder = self.binder(options)

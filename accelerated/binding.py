@@ -44,20 +44,16 @@ class Binder:
     """
 
     def __init__(
-        self, device: Device, pipelines: Pipelines, stand_ins: StandIns, limits: Limits
+        self,
+        device: Device,
+        pipelines: Pipelines,
+        stand_ins: StandIns,
+        limits: Limits,
+        checked: bool,
     ) -> None:
         self.device, self.pipelines, self.stand_ins = device, pipelines, stand_ins
-        self.limits = limits
+        self.limits, self.checked = limits, checked
         self.page_bytes = 1 << max(limits.buffer_bytes, ALIGNMENT).bit_length() - 1
-        # By the output's dtype, so that losing a feature changes only the kernels that use it.
-        self._features = {
-            dtype: (
-                ("HAS_8BIT_STORAGE", int(size == 1 and limits.storage_8bit)),
-                ("HAS_16BIT_STORAGE", int(size == 2 and limits.storage_16bit)),
-                ("HAS_INT64", int(limits.int64)),
-            )
-            for dtype, size in ITEM_SIZES.items()
-        }
         self._constants: dict[object, tuple[int | None, ...]] = {}
         # Which words are constants, for a quick check that none of them has changed.
         self._masks: dict[object, list[bool]] = {}
@@ -86,6 +82,8 @@ class Binder:
             if isinstance(resource, Buffer) and resource.nbytes > self.page_bytes:
                 port = Port(*port[:4], ceil_div(resource.nbytes, self.page_bytes), self.page_bytes)
             ports.append(port)
+        features = _features(self.limits, ports)
+        usual = features == _features(self.device.limits, ports)
         return Kernel(
             dispatch.shader,
             dispatch.defines,
@@ -93,8 +91,20 @@ class Binder:
             self._constants[_site(dispatch)] if dispatch.specialized else None,
             tuple([x.options for x in dispatch.params.values() if type(x) is Choice]),
             dispatch.status is not None,
-            self._features[ports[0].dtype],
+            self.checked,
+            features,
+            usual and not dispatch.specialized and all(port.pages == 1 for port in ports),
         )
+
+
+def _features(limits: Limits, ports: Sequence[Port]) -> tuple[tuple[str, int], ...]:
+    """Only those that it needs, so that losing a feature changes no other kernel."""
+    size = ITEM_SIZES[ports[0].dtype]
+    return (
+        ("HAS_8BIT_STORAGE", int(size == 1 and limits.storage_8bit)),
+        ("HAS_16BIT_STORAGE", int(size == 2 and limits.storage_16bit)),
+        ("HAS_INT64", int("int64" in [port.dtype for port in ports])),
+    )
 
 
 def _site(dispatch: Dispatch) -> Hashable:
@@ -132,6 +142,9 @@ class Batch:
             size = round_up(4 * len(dispatch.words), ALIGNMENT)
             self._ranges[key] = (len(blocks), size)
             blocks += array.array("i", dispatch.words).tobytes().ljust(size, b"\0")
+        # In a checked build each dispatch has a flag of its own, so that none waits on another.
+        self._flags = range(len(blocks), len(blocks) + ALIGNMENT * len(dispatches), ALIGNMENT)
+        blocks += bytes(ALIGNMENT * len(dispatches) * binder.checked)
         self.params = np.frombuffer(blocks, np.uint8)
 
     def bind(self, params: Buffer, sets: DescriptorSets) -> list[Bound]:
@@ -140,16 +153,24 @@ class Batch:
         found = binder.pipelines.get(list(self._kernels.values()), self._params)
         pipelines = dict(zip(self._kernels, found))
         keys = [
-            (pipelines[id(x.words)], self._ranges[id(x.words)], x.resources) for x in dispatches
+            (
+                pipelines[id(x.words)],
+                (self._ranges[id(x.words)], binder.checked and flag),
+                x.resources,
+            )
+            for x, flag in zip(dispatches, self._flags)
         ]
         handles = sets.get(keys, lambda i: self._descriptors(i, params))
         bound = []
-        for dispatch, (pipeline, _, resources), handle in zip(dispatches, keys, handles):
+        for dispatch, (pipeline, _, resources), handle, at in zip(
+            dispatches, keys, handles, self._flags
+        ):
             rows = ceil_div(dispatch.workgroups, binder.limits.workgroups)
             grid = (ceil_div(dispatch.workgroups, rows), rows)
             reads = list(filter(None, resources[1:]))
             writes = list(filter(None, (resources[0], dispatch.status)))
-            bound.append(Bound(dispatch.shader, pipeline, handle, grid, reads, writes))
+            flag = params.mapped[at : at + 1] if binder.checked else None
+            bound.append(Bound(dispatch.shader, pipeline, handle, grid, reads, writes, 1, flag))
         return bound
 
     def _descriptors(self, i: int, params: Buffer) -> bytes:
@@ -158,6 +179,8 @@ class Batch:
         parts = [pack_descriptor(params.number, params.offset + start, size)]
         if dispatch.status:
             parts.append(dispatch.status.descriptors(binder.page_bytes))
+        if binder.checked:
+            parts.append(pack_descriptor(params.number, params.offset + self._flags[i], 4))
         for port, resource in zip(self._kernels[id(dispatch.words)].ports, dispatch.resources):
             for storage in port.storages:
                 if resource is None or storage != resource.storage:

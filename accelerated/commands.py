@@ -7,6 +7,7 @@ from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.memory import WHOLE_IMAGE, Buffer, Image, Region, Resource
 from texeltwin.accelerated.pipelines import Pipeline
 from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
+from texeltwin.reference.dtypes import Array
 from texeltwin.reference.protocol import Command
 
 # Bytes of this are NaN in both float types.
@@ -42,6 +43,8 @@ class Bound(NamedTuple):
     writes: Sequence[Resource]
     # Workgroups along z.
     depth: int = 1
+    # A byte of mapped memory that a checked kernel sets if it reads outside a tensor.
+    stray_read: Array | None = None
 
 
 def _overlap(regions: Iterable[Region], pending: Sequence[Region]) -> bool:

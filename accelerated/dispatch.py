@@ -60,6 +60,7 @@ class Access(NamedTuple):
             *x.fields[0],
             *x.fields[1],
             *flags,
+            x.last,
             *value,
         )
 

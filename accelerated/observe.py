@@ -52,13 +52,20 @@ def _observe_part(
             commands.copy(placed.resource, copy)
         commands.run()
         observations = []
-        for (stage, placed, _), copy in zip(part, copies):
+        for (stage, placed, dispatches), copy in zip(part, copies):
             dtype = placed.tensor.dtype
             memory, stray = divide(placed.resource, dtype, placed.layout, copy.mapped, poison)
             shaders = tuple([dispatch.label for dispatch in stage.dispatches])
             observations.append(
                 Observation(
-                    stage.name, placed.layout, memory, shaders, stage.covers, stage.prepacked, stray
+                    stage.name,
+                    placed.layout,
+                    memory,
+                    shaders,
+                    stage.covers,
+                    stage.prepacked,
+                    stray,
+                    any(x.stray_read for x in dispatches),
                 )
             )
         return observations

@@ -10,7 +10,13 @@ from typing import Any
 
 from texeltwin.accelerated import cache, glslang
 from texeltwin.accelerated.device import Device
-from texeltwin.accelerated.source import PARAMS_BINDING, STATUS_BINDING, Kernel, Sources
+from texeltwin.accelerated.source import (
+    PARAMS_BINDING,
+    STATUS_BINDING,
+    STRAY_BINDING,
+    Kernel,
+    Sources,
+)
 from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
 
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -25,8 +31,10 @@ def _bindings(kernel: Kernel) -> list[tuple[int, int, int]]:
     bindings = [(PARAMS_BINDING, vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, 1)]
     if kernel.can_fail:
         bindings.append((STATUS_BINDING, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1))
+    if kernel.checked:
+        bindings.append((STRAY_BINDING, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1))
     slots = [(port, storage) for port in kernel.ports for storage in port.storages]
-    for number, (port, storage) in enumerate(slots, STATUS_BINDING + 1):
+    for number, (port, storage) in enumerate(slots, STRAY_BINDING + 1):
         if storage == "buffer":
             bindings.append((number, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, port.pages))
         elif port.writable:

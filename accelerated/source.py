@@ -11,8 +11,8 @@ from texeltwin.reference.errors import Error, ShaderError
 from texeltwin.reference.layout import ceil_div
 from texeltwin.shaders import BUILT_IN, shader_files
 
-# Every kernel has these two bindings, and then its tensors'.
-PARAMS_BINDING, STATUS_BINDING = 0, 1
+# These bindings come first in every kernel, and then its tensors'.
+PARAMS_BINDING, STATUS_BINDING, STRAY_BINDING = 0, 1, 2
 _INDEX = "Index(ivec4({}, {}, {}, {}), ivec4({}, {}, {}, {}))"
 # By the number of words.
 _TYPES = {
@@ -21,9 +21,9 @@ _TYPES = {
     4: ("ivec4", "ivec4({}, {}, {}, {})"),
     8: ("Index", _INDEX),
     17: ("Space", f"Space({_INDEX}, {_INDEX}, {{}})"),
-    21: ("Access", f"Access({_INDEX}, {'ivec3({}, {}, {}), ' * 2}{'{}, ' * 5}ivec2({{}}, {{}}))"),
+    22: ("Access", f"Access({_INDEX}, {'ivec3({}, {}, {}), ' * 2}{'{}, ' * 6}ivec2({{}}, {{}}))"),
 }
-ACCESS_WORDS = 21
+ACCESS_WORDS = 22
 
 
 class Port(NamedTuple):
@@ -48,13 +48,12 @@ class Kernel(NamedTuple):
     # The functions that its Choices select from.
     choices: tuple[tuple[str, ...], ...]
     can_fail: bool
-    # The optional features that it may use.
+    # It reports a read outside a tensor.
+    checked: bool
+    # The optional features that it uses.
     features: tuple[tuple[str, int], ...]
-
-    @property
-    def is_common(self) -> bool:
-        """Whether it is one of the few hundred that all generic dispatches share."""
-        return self.constants is None and all(port.pages == 1 for port in self.ports)
+    # It is one of the few hundred that serve nearly all generic dispatches.
+    is_common: bool
 
 
 class Sources:
@@ -80,6 +79,8 @@ class Sources:
             **dict(kernel.defines),
             "SPECIALIZED": int(kernel.constants is not None),
             "STATUS_BINDING": STATUS_BINDING,
+            "STRAY_BINDING": STRAY_BINDING,
+            "CHECKED": int(kernel.checked),
             "CAN_FAIL": int(kernel.can_fail),
         }
         parts = [
@@ -89,12 +90,13 @@ class Sources:
             *_declare_params(kernel, params),
             self._expand("indexing.glsl"),
         ]
-        binding = STATUS_BINDING + 1
+        binding = STRAY_BINDING + 1
         for port in kernel.ports:
             parts += _declare_port(port, binding)
             parts.append(re.sub(r"\bX_", f"{port.name}_", self._expand("tensor.glsl")))
             binding += len(port.storages)
-        return "\n".join([*parts, self._expand(f"{kernel.shader}.comp")])
+        files = [f"{kernel.shader}.comp", *["checked.glsl"] * kernel.checked]
+        return "\n".join([*parts, *map(self._expand, files)])
 
 
 def expand(read: Callable[[str], str | None], name: str, within: tuple[str, ...] = ()) -> str:

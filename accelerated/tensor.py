@@ -68,6 +68,8 @@ class Tensor(NamedTuple):
     offset: int = 0
     # For an image: the shifts and masks of `address_fields`.
     fields: tuple[Shape, Shape] = ((0, 0, 0), (0, 0, 0))
+    # The highest address of the tensor that this is a view of. Without memory, any will do.
+    last: int = -1
 
     @classmethod
     def of(cls, resource: Resource, dtype: str, layout: Layout, offset: int = 0) -> "Tensor":
@@ -77,7 +79,8 @@ class Tensor(NamedTuple):
             room = resource.nbytes // ITEM_SIZES[dtype] - offset
             if layout.is_texture or offset < 0 or layout.numel > room:
                 raise Error(f"{layout} at offset {offset} does not fit its buffer")
-            return cls(resource, dtype, layout.sizes, layout.strides[:rank], offset)
+            strides, last = layout.strides[:rank], offset + layout.numel - 1
+            return cls(resource, dtype, layout.sizes, strides, offset, last=last)
         if layout.storage != resource.storage or offset or not layout.fits(resource.extents):
             raise Error(f"{layout} does not fit a {resource.storage} of {resource.extents}")
         fields = address_fields(resource.extents, layout.axis_map[layout.packed_dim])
@@ -86,11 +89,12 @@ class Tensor(NamedTuple):
         inner = layout.axis_map[3]
         length = layout.sizes[-1 - inner] if inner < rank else 1
         steps.append(steps[inner] * (round_up(length) if inner == layout.packed_dim else length))
-        return cls(resource, dtype, layout.sizes, tuple(reversed(steps[:rank])), 0, fields)
+        corner = sum(n - 1 << shift for n, shift in zip(layout.extents, fields[0])) + 3
+        return cls(resource, dtype, layout.sizes, tuple(reversed(steps[:rank])), 0, fields, corner)
 
     @classmethod
     def contiguous(cls, buffer: Buffer, dtype: str, sizes: Shape) -> "Tensor":
-        return cls(buffer, dtype, sizes, contiguous_strides(sizes))
+        return cls(buffer, dtype, sizes, contiguous_strides(sizes), last=math.prod(sizes) - 1)
 
     @classmethod
     def literal(cls, value: Scalar | None, dtype: str) -> "Tensor":
@@ -140,8 +144,8 @@ class Tensor(NamedTuple):
         return np.ndarray(self.sizes, self.dtype, self.resource.mapped)
 
     def strided(self, sizes: Sequence[int], strides: Sequence[int], skip: int = 0) -> "Tensor":
-        offset = self.offset + skip
-        return Tensor(self.resource, self.dtype, tuple(sizes), tuple(strides), offset, self.fields)
+        resource, dtype, _, _, offset, fields, last = self
+        return Tensor(resource, dtype, tuple(sizes), tuple(strides), offset + skip, fields, last)
 
     def permute(self, dims: Sequence[int]) -> "Tensor":
         return self.strided([self.sizes[d] for d in dims], [self.strides[d] for d in dims])

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 import texeltwin as tt
 
 BIG, IMAGE, SQUARE = (16, 1024, 4096), (16, 128, 128, 128), (4096, 4096)
+HALVES = torch.randn(1024, 4096).half().repeat(32, 1)
 
 
 def indices(size, *shape):
@@ -33,13 +34,19 @@ OPS = {
     "cast": (lambda x: x.half(), BIG),
     "softmax": (lambda x: x.softmax(-1), BIG),
     "softmax, middle dim": (lambda x: x.softmax(1), BIG),
+    "softmax, short rows": (lambda x: x.softmax(-1), (2**20, 64)),
+    "softmax, long rows": (lambda x: x.softmax(-1), (2048, 32000)),
+    "softmax fp16": (lambda x: x.softmax(-1), HALVES),
+    "layer_norm fp16": (lambda x: F.layer_norm(x, x.shape[-1:]), HALVES),
     "layer_norm": (lambda x: F.layer_norm(x, x.shape[-1:]), BIG),
     "sum": (lambda x: x.sum(-1), BIG),
     "sum, middle dim": (lambda x: x.sum(1), BIG),
+    "sum, short rows": (lambda x: x.sum(-1), (2**20, 64)),
     "sum, all": (torch.sum, BIG),
     "amax": (lambda x: x.amax(-1), BIG),
     "argmax": (lambda x: x.argmax(-1), BIG),
     "var": (lambda x: x.var(-1), BIG),
+    "var, middle dim": (lambda x: x.var(1), BIG),
     "cumsum": (lambda x: x.cumsum(-1), BIG),
     "transpose, then relu": (lambda x: x.mT.reshape(16, 1024, 4096).relu(), BIG),
     "cat": (lambda a, b: torch.cat([a, b], 1), BIG, BIG),

@@ -116,6 +116,12 @@ class _Trial:
             message = f"memory outside the tensor's extents {seen.layout.extents} was written"
             raise _FoundError(Finding("stray write", message, **self._blame(seen, op), **place))
 
+    def _check_reads(self, seen: Observation, op: str) -> None:
+        """After the values, since a wrong one says more about the fault."""
+        if seen.stray_read:
+            message = "memory outside a tensor was read, though the result is right"
+            raise _FoundError(Finding("stray read", message, **self._blame(seen, op)))
+
     def _check_memory(self, seen: Observation, op: str, expected: Array) -> None:
         """Bit for bit, padding included."""
         self._check_guards(seen, op)
@@ -214,6 +220,7 @@ class _Trial:
                 lambda: self._blame(own, head.op),
                 own.layout,
             )
+            self._check_reads(own, head.op)
             self.tally.note_share(head.op, expected.share_used(got))
             seen = next(observations, None)
             return Estimate.exact(got.astype(dtype, copy=False))

@@ -76,6 +76,8 @@ class Observation:
     prepacked: tuple[str, int] | None = None
     # The first position outside the tensor whose poison was overwritten.
     stray_write: Shape | None = None
+    # Whether one of those shaders read outside a tensor.
+    stray_read: bool = False
 
 
 class Command(NamedTuple):

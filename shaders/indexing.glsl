@@ -39,3 +39,14 @@ int address_of(Access access, Index index) { return access.offset + inner(index,
 ivec3 position_of(Access access, int address) { return (ivec3(address) >> access.shifts) & access.masks; }
 
 int lane_of(int address) { return address & 3; }
+
+#if CHECKED
+#define main unchecked_main
+bool strayed = false;
+void note_read(Access access, int address) {
+  bool aside = any(greaterThan(position_of(access, address), position_of(access, access.last)));
+  strayed = strayed || aside || uint(address) > uint(access.last);
+}
+#else
+#define note_read(access, address)
+#endif

@@ -51,6 +51,7 @@ struct Access {
   int step;      // Between the addresses of the four lanes that are read or written together.
   int aligned;   // Those four are one texel.
   int padding;   // Whether unused lanes get poison in place of zero.
+  int last;      // The highest address that may be read, which in a texture is its far corner.
   ivec2 literal; // The bits of the number that stands in for the tensor.
 };
 

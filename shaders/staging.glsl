@@ -51,7 +51,7 @@ void stage(Block block, int first_step) {
 
 void start_staging(Block block) {
   UNROLL for (int i = 0; i < left_loads(); ++i) {
-    staged_rows[i] = row_at(block.batch, within_rows(block.row + item(i) / block_steps));
+    staged_rows[i] = row_at(block.batch, within_rows(block.row + min(item(i) / block_steps, block_rows - 1)));
   }
   if (steps > 0) fetch(block, 0);
 }

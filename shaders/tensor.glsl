@@ -188,6 +188,7 @@ X_Lane X_literal() {
 
 // The whole texel, or aligned vector of a buffer, that holds an address. Its padding is undefined.
 X_Texel X_texel(int address) {
+  note_read(X_access, address);
   X_Texel texel = X_Texel(X_literal());
 #ifdef X_BUFFER_BINDING
   if (X_access.storage == BUFFER) {
@@ -207,6 +208,7 @@ X_Texel X_texel(int address) {
 X_Lane X_element(int address) {
 #if defined(X_BUFFER_BINDING) && X_BYTES >= 4
   if (X_access.storage == BUFFER) {
+    note_read(X_access, address);
     X_Lane value;
     X_AT(address) value = X_lanes[page].items[at];
     return value;

@@ -92,3 +92,8 @@ def test_adaptive_pooling_without_int64(vulkan):
     x = whole(3, 11, 7)
     graph = chain({"x": x}, ("adaptive_avg_pool2d", ["x"], {"size": (4, 5)}))
     assert_right(vulkan, graph, [x], limits={"int64": 0})
+    x = whole(1, 1, 50_000)
+    graph = chain({"x": x}, ("adaptive_avg_pool2d", ["x"], {"size": (1, 49_000)}))
+    assert_right(vulkan, graph, [x])
+    with pytest.raises(UnsupportedError, match="int64"):
+        vulkan.compile(graph, Options(limits={"int64": 0}))

@@ -18,6 +18,7 @@ import texeltwin as tt
 from texeltwin.accelerated import cache, commands
 from texeltwin.accelerated.backend import VulkanBackend
 from texeltwin.accelerated.memory import Use, arrange
+from texeltwin.accelerated.step import LOWERINGS
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge import judge
 from texeltwin.reference import Dim, Graph, Input, IntInput, Node, Options, State, Sym
@@ -305,3 +306,27 @@ def test_a_model_inherited_through_a_fork_is_refused(monkeypatch):
         child.setattr(os, "getpid", lambda: -1)
         with pytest.raises(tt.Error, match="fork"):
             model(whole(1, 3), whole(1, 3))
+
+
+def test_a_read_outside_a_tensor_is_found_though_its_value_is_dropped(tmp_path):
+    source = (BUILT_IN / "product.glsl").read_text()
+    (tmp_path / "product.glsl").write_text(source.replace("min(row, rows - 1)", "row"))
+    x = whole(67, 5)
+    graph = chain({"x": x}, ("matmul", ["x", "w", None], {"alpha": 1}), constants={"w": x.T})
+    with closing(VulkanBackend(shaders=tmp_path)) as backend:
+        finding = judge(Case(graph, Options(poison=True), ([x],)), backend).finding
+    assert (finding.kind, finding.op) == ("stray read", "matmul")
+
+
+def test_a_repeated_block_is_lowered_once_for_a_new_shape(vulkan, monkeypatch):
+    weights = {f"w{i}": whole(4, 4, seed=i) for i in range(3)}
+    steps = [("matmul", [x, w, None], {"alpha": 1}) for x, w in zip(["x", "y0", "y1"], weights)]
+    graph = replace(
+        chain({}, *steps, constants=weights), inputs=(Input("x", "float32", (ROWS, 4)),)
+    )
+    lowered, lower = [], LOWERINGS["matmul"]
+    with tt.compile(graph) as model:
+        monkeypatch.setitem(LOWERINGS, "matmul", lambda s, **a: lowered.append(s) or lower(s, **a))
+        (got,) = model(x := whole(5, 4))
+    np.testing.assert_array_equal(got, np.linalg.multi_dot([x, *weights.values()]))
+    assert len(lowered) == 1
