@@ -31,7 +31,7 @@ class ReferenceProgram:
 
 
 class ReferenceBackend:
-    description = "the NumPy reference"
+    description = "the NumPy reference, on the CPU"
 
     def compile(self, graph: Graph, options: Options) -> ReferenceProgram:
         return ReferenceProgram(graph)

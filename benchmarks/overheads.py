@@ -36,10 +36,10 @@ def resizing():
     ]
     compiled = pipelines.created - before
     print(f"a new shape adds {1e3 * statistics.median(extra):.1f} ms, with {compiled} new shaders")
-    pair = arrays[:2]
-    alone = sum(median_seconds(lambda array=array: model(array), 1000) for array in pair)
-    in_turns = median_seconds(lambda: [model(array) for array in pair], 1000)
-    print(f"a shape seen before adds {1e6 * (in_turns - alone) / 2:.0f} us")
+    # Each shape twice in a row, so that drift affects both kinds of call alike.
+    times = [[seconds(model, array) for _ in range(2)] for array in arrays[:2] * 1000]
+    extra = [changed - same for changed, same in times]
+    print(f"a shape seen before adds {1e6 * statistics.median(extra):.0f} us")
 
 
 def compiling_and_memory():

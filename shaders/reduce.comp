@@ -29,6 +29,7 @@ ivec4 as_places(Sum sum) { return ivec4(sum); }
 #endif
 
 bool same(T a, T b) { return op_eq(a, b) || (is_nan(a) && is_nan(b)); }
+bool beats(T a, T b) { return !is_nan(b) && (is_nan(a) || (op == op_maximum_NUMBER ? a > b : a < b)); }
 
 void main() {
   begin_row(inner(row_start(), chunk_axis) * chunk_steps, chunk_steps);
@@ -43,12 +44,15 @@ void main() {
       int count = lanes_of(turn);
       T4 values = values_of(turn);
       if (pass == 1) values = (values - middle) * (values - middle);
-      Sum next = combine(partial, mix(neutral(), values, lanes_below(count)));
+      values = mix(neutral(), values, lanes_below(count));
       if (finds) {
-        ivec4 here = mix(ivec4(NOWHERE), inner(index_of(turn), axis) + ivec4(0, 1, 2, 3) * lanes_reduced, lanes_below(count));
-        places = mix(here, min(places, here), LANES(bvec4, same, next, partial));
+        ivec4 here = inner(index_of(turn), axis) + ivec4(0, 1, 2, 3) * lanes_reduced;
+        bvec4 takes = mix(LANES(bvec4, beats, values, partial), lanes_below(count), equal(places, ivec4(NOWHERE)));
+        places = mix(places, here, takes);
+        partial = mix(partial, values, takes);
+      } else {
+        partial = combine(partial, values);
       }
-      partial = next;
     }
     result = across_row(partial);
 #if x_IS_FLOAT

@@ -28,14 +28,18 @@ def _lane_dim(x: Tensor, y: Tensor) -> int:
     return x.lane_dim if follows_x else y.lane_dim
 
 
-def _best_sharers(step: Step, x: Tensor, rows: int, steps: int, passes: int, along: bool) -> int:
+def _best_sharers(
+    step: Step, x: Tensor, rows: int, steps: int, passes: int, holds: bool, along: bool
+) -> int:
     """`along` says that a row is contiguous, so that neighbours should read it together."""
     if step.scheduler.is_cpu:
         return 1
     together = _neighbours(x)
     most = step.max_workgroup // (1 if along or rows < together else together)
     # Each sharer adds to the cost of combining, so there are as few as will do.
-    wanted = min(ceil_div(steps, _HELD), most if passes > 1 else 32 if along else 1)
+    wanted = min(
+        ceil_div(steps, _HELD if holds else _HELD // 2), most if passes > 1 else 32 if along else 1
+    )
     busy = min(_BUSY * step.limits.cores // max(rows, 1), 256)
     sharers = min(together, most) if along else 1
     while sharers < min(max(wanted, busy), most):
@@ -76,7 +80,7 @@ def over_rows(
     rows, steps = kept[-1], min(reduced[-1], max_steps or reduced[-1])
     most = min(step.max_workgroup, 1024)
     options = [1 << i for i in range(most.bit_length())]
-    best = functools.partial(_best_sharers, step, x, rows, steps, passes, lanes_reduced)
+    best = functools.partial(_best_sharers, step, x, rows, steps, passes, holds, lanes_reduced)
     sharers = min(step.choose("sharers", options, best), most)
     while sharers < most and passes * ceil_div(steps, sharers) > step.max_loops:
         sharers *= 2
