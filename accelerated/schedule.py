@@ -18,7 +18,7 @@ from texeltwin.accelerated.slots import Placed, Slots
 from texeltwin.accelerated.step import ANYWHERE, LOWERINGS, Step
 from texeltwin.accelerated.tensor import Tensor, channels_last
 from texeltwin.reference.dtypes import Array, Shape, dtype_of
-from texeltwin.reference.graph import Graph, Metas, Node, Placement
+from texeltwin.reference.graph import Graph, Metas, Node, Placement, check_limits
 from texeltwin.reference.inputs import Input
 from texeltwin.reference.op import Meta
 from texeltwin.reference.protocol import Options
@@ -147,6 +147,7 @@ class Scheduler:
     ) -> tuple[Tensor, Placed | None]:
         if 0 in meta.shape:
             return _nothing(meta), None
+        check_limits(meta)
         placed = self.slots.tensor(key, meta.shape, meta.dtype, place, order)
         self.slots.keep([placed.tensor.resource], time)
         return placed.tensor, placed

@@ -4,8 +4,9 @@ A lowering turns one node into dispatches at the present shapes. It runs again f
 so there is no separate resize rule to go stale.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from texeltwin.accelerated.dispatch import Access, Dispatch, lanes, space, unit, words_of
@@ -116,6 +117,14 @@ class Step:
             known[key] = best()
         choice: T = known[key]
         return choice
+
+    @contextmanager
+    def again(self) -> Iterator["Step"]:
+        """For one turn of a loop over like parts. All turns make the same choices and kernels."""
+        part = replace(self, dispatches=[])
+        part._variant = self._variant
+        yield part
+        self.dispatches += part.dispatches
 
     def dispatch(
         self,

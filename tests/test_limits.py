@@ -1,5 +1,7 @@
 """Sizes past what one texture, descriptor, dispatch or loop can take, and the tuned kernels."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from graphs import assert_right, chain, conv_attrs, whole
@@ -97,3 +99,10 @@ def test_adaptive_pooling_without_int64(vulkan):
     assert_right(vulkan, graph, [x])
     with pytest.raises(UnsupportedError, match="int64"):
         vulkan.compile(graph, Options(limits={"int64": 0}))
+
+
+def test_long_attention_holds_only_a_band_of_its_scores(vulkan):
+    x = whole(1, 8, 20_000, 4)
+    graph = chain({"x": x}, ("attention", ["x", "x", "x", None], {"scale": 0.5}))
+    with closing(vulkan.compile(graph, Options(specialized=()))) as program:
+        assert program.slots.peak_bytes < 2**30  # All the scores would take 12 GB.

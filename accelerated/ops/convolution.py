@@ -223,10 +223,8 @@ def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after:
         steps = len(across.taps) * len(down.taps) * ceil_div(conv.group_inputs, 4)
         product = Product(conv.groups, y.sizes[0] * height * width, conv.group_outputs, steps)
         target, inputs = grouped.pop("y"), {**grouped, "weight": taps}
-        # There can be hundreds of phases, so they share their kernels.
-        dispatch_product(
-            step, "conv_tiled", product, target, inputs, params, step.site, NORMALIZES=1
-        )
+        with step.again() as part:
+            dispatch_product(part, "conv_tiled", product, target, inputs, params, NORMALIZES=1)
 
 
 @lowers("convolution")

@@ -13,6 +13,9 @@ from texeltwin.reference.graph import Placement
 from texeltwin.reference.layout import ceil_div, round_up
 from texeltwin.reference.op import broadcast
 
+# How many of an attention's scores exist at once.
+_MAX_SCORES = 1 << 26
+
 
 def _untiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
     dim, depth = y.lane_dim, x.sizes[-1]
@@ -94,10 +97,10 @@ def matmul(step: Step, *, alpha: float) -> Tensor:
     return multiply(step, x, other, step.result(), epilogue.fused(step, bias, alpha))
 
 
-@lowers("attention")
-def attention(step: Step, *, scale: float) -> Tensor:
-    q, k, v, mask = step.operands()
-    sizes = (*broadcast(q.sizes[:-2], k.sizes[:-2]), q.sizes[-2], k.sizes[-2])
+def _attend(
+    step: Step, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, y: Tensor, scale: float
+) -> None:
+    sizes = mask.sizes
 
     def rows(label: str) -> Tensor:
         """In fp32, as PyTorch keeps them, and padded so that every row is aligned."""
@@ -108,9 +111,24 @@ def attention(step: Step, *, scale: float) -> Tensor:
         step, q, k.transpose(), rows("scores"), epilogue.plain(mask, sizes, "float32", scale)
     )
     weights = softmax(step, scores, rows("weights"), len(sizes) - 1, hidden_is_zero=True)
+    multiply(step, weights, v, y, epilogue.plain(Tensor.literal(None, y.dtype), y.sizes, y.dtype))
+
+
+@lowers("attention")
+def attention(step: Step, *, scale: float) -> Tensor:
+    """A band of queries at a time, so that memory does not grow as the square of the length."""
+    q, k, v, mask = step.operands()
+    batch, queries, keys = broadcast(q.sizes[:-2], k.sizes[:-2]), q.sizes[-2], k.sizes[-2]
     # Laid out like the queries, the heads merge again without a copy.
     like_queries = len(q.sizes) == len(step.meta.shape) and q.lane_dim == -1
     y = step.result(q.dim_order if like_queries else ())
-    return multiply(
-        step, weights, v, y, epilogue.plain(Tensor.literal(None, y.dtype), y.sizes, y.dtype)
-    )
+    most = step.choose("scores", (_MAX_SCORES, _MAX_SCORES, 256), lambda: _MAX_SCORES)
+    height = round_up(most // (math.prod(batch) * keys or 1) or 1)
+    for start in range(0, queries, height):
+        band = range(queries)[start : start + height]
+        q_band, mask_band, y_band = (
+            x.slice(len(x.sizes) - 2, band) for x in (q, mask.expand((*batch, queries, keys)), y)
+        )
+        with step.again() as part:
+            _attend(part, q_band, k, v, mask_band, y_band, scale)
+    return y

@@ -1,7 +1,7 @@
 """Chooses a tile for a product, and dispatches it."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from texeltwin.accelerated.dispatch import Access, Choice
@@ -64,7 +64,6 @@ def dispatch_product(
     y: Access,
     inputs: Mapping[str, Access],
     params: Mapping[str, Any],
-    site: Hashable = None,
     **defines: Any,
 ) -> None:
     halves = all(inputs[name].tensor.dtype == "float16" for name in inputs.keys() & _FACTORS)
@@ -88,7 +87,7 @@ def dispatch_product(
     shape, macros = settings(tile, step.specialized, step.limits.shared_bytes)
     params = {**product._asdict(), **shape, **params}
     loops = per_pass * tile.passes(product)
-    site = site and (site, tile)
+    site = None
     if step.scheduler.is_cpu:
         # It compiles slowly and divides quickly, so products with the same paths share a kernel.
         paths = [(x.tensor.resource.storage, x.aligned, x.step) for x in (y, *inputs.values())]
