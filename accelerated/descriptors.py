@@ -16,6 +16,7 @@ _DESCRIPTOR_TYPES = (
     vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
     vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE,
     vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE,
+    vk.VK_DESCRIPTOR_TYPE_COMBINED_IMAGE_SAMPLER,
 )
 # A pipeline, and whatever else decides a set's contents.
 Key = tuple[Pipeline, Hashable, Hashable]

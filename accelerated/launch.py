@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from texeltwin.accelerated.commands import POISON, Bound, Commands, Queue
+from texeltwin.accelerated.descriptors import DescriptorSets
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.glslang import compile_glsl
 from texeltwin.accelerated.memory import (
@@ -25,7 +26,7 @@ from texeltwin.accelerated.observe import divide
 from texeltwin.accelerated.pipelines import Pipeline
 from texeltwin.accelerated.source import expand
 from texeltwin.accelerated.spirv import MAGIC, Slot
-from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, number, vk
+from texeltwin.accelerated.vk import NULL, create, ffi, lib, number, vk
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.layout import Layout
@@ -140,33 +141,13 @@ class Launcher:
             )
         return self._pipelines[launch.constants]
 
-    def _descriptor_set(
-        self, launch: Launch, pipeline: Pipeline, resources: Sequence[Resource], stack: ExitStack
-    ) -> Any:
-        device = self._device.handle
-        sizes = ffi.new("VkDescriptorPoolSize[]", [(x, 1) for _, x in _descriptor_types(launch)])
-        pool = create(
-            "DescriptorPool", device, maxSets=1, poolSizeCount=len(sizes), pPoolSizes=sizes
-        )
-        stack.callback(lib.vkDestroyDescriptorPool, device, pool, NULL)
-        layouts = ffi.new("VkDescriptorSetLayout*", pipeline.set_layout)
-        info = new(
-            "DescriptorSetAllocateInfo",
-            descriptorPool=pool,
-            descriptorSetCount=1,
-            pSetLayouts=layouts,
-        )
-        handle = ffi.new("VkDescriptorSet*")
-        check(lib.vkAllocateDescriptorSets(device, info, handle), "vkAllocateDescriptorSets")
-        data = b"".join(
+    def _descriptors(self, resources: Sequence[Resource]) -> bytes:
+        return b"".join(
             x.descriptors(x.nbytes)
             if isinstance(x, Buffer)
             else pack_descriptor(self._sampler, number(x.view), vk.VK_IMAGE_LAYOUT_GENERAL)
             for x in resources
         )
-        template = pipeline.template
-        lib.vkUpdateDescriptorSetWithTemplate(device, handle[0], template, ffi.from_buffer(data))
-        return handle
 
     def run(self, launch: Launch) -> tuple[Array, Shape | None]:
         """The output's memory, and the first place outside it that was written."""
@@ -177,7 +158,9 @@ class Launcher:
         with ExitStack() as stack:
             stack.enter_context(closing(Heap(self._device, Use.DEVICE, resources)))
             stack.enter_context(closing(Heap(self._device, Use.HOST, [*staging, *uniforms])))
-            handle = self._descriptor_set(launch, pipeline, [*resources, *uniforms], stack)
+            sets = stack.enter_context(closing(DescriptorSets(self._device)))
+            descriptors = self._descriptors([*resources, *uniforms])
+            (handle,) = sets.get([(pipeline, None, None)], lambda _: descriptors)
             commands = Commands(self._queue, resources, transfers=True)
             stack.callback(commands.close)
             for buffer, data in uniforms.items():

@@ -33,43 +33,14 @@ ANY_RANK = range(MAX_RANK + 1)
 # New tensors stay under the first, and only those under the second feed another op.
 _NEW_NUMEL, _REUSED_NUMEL = 1200, 3000
 # Every remainder modulo four, and both sides of each tile and workgroup edge.
-_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9) * 5 + (
-    1,
-    2,
-    3,
-    4,
-    4,
-    8,
-    10,
-    11,
-    12,
-    13,
-    15,
-    16,
-    17,
-    24,
-    31,
-    32,
-    33,
-    63,
-    64,
-    65,
-    127,
-    130,
-    257,
+_SIZES = (
+    *(1, 2, 3, 4, 5, 6, 7, 8, 9) * 5,
+    *(1, 2, 3, 4, 4, 8, 10, 11, 12, 13, 15, 16, 17, 24, 31, 32, 33, 63, 64, 65, 127, 130, 257),
 )
 _RANKS = (1, 2, 3, 4) * 5 + (0, 4, 4, 2, 3, 5, 5, 6, 7, 8)
 _KINDS = KINDS[:2] * 5 + KINDS[2:]
-_STORAGES = (
-    None,
-    "buffer",
-    "buffer",
-    "texture_3d",
-    "texture_3d",
-    "texture_3d",
-    "texture_2d",
-    "texture_2d",
-)
+_STORAGES = (None, *["buffer"] * 2, *["texture_3d"] * 3, *["texture_2d"] * 2)
+_FINITE = (1.0, 2.0, -1.0, 0.0, 0.5, 3.0, -2.5, 0.1, 6.0, -3.0, 1e-3, -1e5)
 _AXES = ((0, 1, 2), (1, 0, 2), (0, 2, 1), (2, 1, 0), (1, 2, 0), (2, 0, 1))
 _AXIS_MAPS = (DEFAULT_AXIS_MAP,) * 72 + tuple(
     (*axes, concat) for axes in _AXES for concat in range(3)
@@ -274,25 +245,7 @@ class Sketch:
 
     def number(self, dtype: str) -> Scalar:
         if dtype in FLOATS:
-            return self.pick(
-                (
-                    1.0,
-                    2.0,
-                    -1.0,
-                    0.0,
-                    0.5,
-                    3.0,
-                    -2.5,
-                    0.1,
-                    6.0,
-                    -3.0,
-                    1e-3,
-                    -1e5,
-                    math.inf,
-                    -math.inf,
-                    math.nan,
-                )
-            )
+            return self.pick((*_FINITE, math.inf, -math.inf, math.nan))
         if dtype == "bool":
             return self.pick((True, False))
         limits = np.iinfo(dtype)
