@@ -74,6 +74,8 @@ class VulkanProgram:
         self._cleanup.callback(_close_all, self._plans)
         self._last: Plan | None = None
         self._stored: list[Stage] = []
+        # The schedule at the bounds, for a first run that turns out to be there too.
+        self._unrecorded: Schedule | None = None
         names = [x.name for x in graph.inputs]
         # The shapes depend on the data of these inputs.
         self._read = {names.index(str(node.inputs[0])) for node in graph.nodes if node.op == "item"}
@@ -101,6 +103,8 @@ class VulkanProgram:
             plan = self._record(schedule)
             self._plans[None if self._read else tuple(graph.largest_sizes)] = plan
             self._binder.pipelines.save()
+        else:
+            self._unrecorded = schedule
 
     def _batch(self, schedule: Schedule) -> Batch:
         dispatches = [dispatch for stage in schedule.stages for dispatch in stage.dispatches]
@@ -177,7 +181,10 @@ class VulkanProgram:
         plan = self._plans.get(key)
         if plan is None:
             require(self.close.alive, "the model is closed")
-            schedule = self._scheduler.schedule(self._graph.infer(arguments))
+            metas = self._graph.infer(arguments)
+            schedule, self._unrecorded = self._unrecorded, None
+            if schedule is None or metas != self._graph.bounds:
+                schedule = self._scheduler.schedule(metas)
             self._upload_pending()
             plan = self._plans[key] = self._record(schedule)
             if len(self._plans) > _MAX_PLANS:

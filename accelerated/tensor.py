@@ -58,6 +58,12 @@ def contiguous_strides(sizes: Sequence[int]) -> Shape:
     return tuple(reversed(strides))
 
 
+@functools.lru_cache(4096)
+def _dim_order(sizes: Shape, strides: Shape) -> Shape:
+    moving = [abs(stride) if size > 1 else 0 for size, stride in zip(sizes, strides)]
+    return tuple(sorted(range(len(moving)), key=lambda dim: -moving[dim] or -math.inf))
+
+
 class Tensor(NamedTuple):
     """Sizes and strides are in PyTorch order. No method copies data."""
 
@@ -121,8 +127,7 @@ class Tensor(NamedTuple):
     @property
     def dim_order(self) -> Shape:
         """From the slowest dim to the fastest. Dims that do not move count as slowest."""
-        moving = [abs(stride) if size > 1 else 0 for size, stride in zip(self.sizes, self.strides)]
-        return tuple(sorted(range(len(moving)), key=lambda dim: -moving[dim] or -math.inf))
+        return _dim_order(self.sizes, self.strides)
 
     @property
     def lane_dim(self) -> int:
