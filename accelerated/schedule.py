@@ -190,7 +190,7 @@ class Scheduler:
 
     def _stages(self, chain: Sequence[Node], time: int) -> Iterator[Stage]:
         # An addend may broadcast the product to a larger shape, which no epilogue can.
-        fused = self.metas[chain[0].output] == self.metas[chain[-1].output]
+        fused = len(chain) == 1 or self.metas[chain[0].output] == self.metas[chain[-1].output]
         for nodes in [chain] if fused else [[node] for node in chain]:
             result, placed, dispatches = (self._lower_once if fused else self._lower)(nodes, time)
             self._values[name := nodes[-1].output] = result

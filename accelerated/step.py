@@ -4,9 +4,10 @@ A lowering turns one node into dispatches at the present shapes. It runs again f
 so there is no separate resize rule to go stale.
 """
 
+import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from texeltwin.accelerated.dispatch import Access, Dispatch, lanes, space, unit, words_of
@@ -121,8 +122,8 @@ class Step:
     @contextmanager
     def again(self) -> Iterator["Step"]:
         """For one turn of a loop over like parts. All turns make the same choices and kernels."""
-        part = replace(self, dispatches=[])
-        part._variant = self._variant
+        part = copy.copy(self)
+        part.dispatches = []
         yield part
         self.dispatches += part.dispatches
 

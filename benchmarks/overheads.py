@@ -29,7 +29,7 @@ def resizing():
         tt.from_torch(module, (x,), dynamic_shapes=({1: torch.export.Dim("n", max=256)},))
     )
     pipelines = open_backend(Target()).pipelines
-    arrays, before = [torch.randn(1, n, 384).numpy() for n in range(3, 256, 9)], pipelines.created
+    arrays, before = [torch.randn(1, n, 384).numpy() for n in range(3, 256, 3)], pipelines.created
     median_seconds(lambda: model(x.numpy()))
     extra = [
         seconds(model, array) - min(seconds(model, array) for _ in range(3)) for array in arrays

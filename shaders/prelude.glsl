@@ -65,11 +65,11 @@ bool is_finite(float x) { return (floatBitsToInt(x) & 0x7fffffff) < 0x7f800000; 
 bvec4 is_nan(vec4 x) { return greaterThan(floatBitsToInt(x) & 0x7fffffff, ivec4(0x7f800000)); }
 
 // To the nearest fp16 value, ties to even. A device's own conversion may truncate or saturate.
+// Adding a power of two that is 2^13 times as large pushes out the digits that fp16 lacks.
 vec4 round_to_half(vec4 x) {
-  uvec4 bits = floatBitsToUint(x) & 0x7fffffffu;
-  uvec4 rounded = (bits + 0xfffu + ((bits >> 13) & 1u)) & ~0x1fffu;
-  uvec4 subnormal = floatBitsToUint(roundEven(abs(x) * 16777216.0) * (1.0 / 16777216.0));
-  rounded = mix(rounded, subnormal, lessThan(bits, uvec4(0x38800000u)));
-  rounded = mix(rounded, uvec4(0x7f800000u), greaterThan(rounded, uvec4(0x477fe000u)));
-  return mix(uintBitsToFloat(rounded | (floatBitsToUint(x) & 0x80000000u)), x, is_nan(x));
+  uvec4 size = floatBitsToUint(x) & 0x7fffffffu;
+  vec4 large = uintBitsToFloat(max(size & 0x7f800000u, 0x38800000u)) * 8192.0;
+  precise vec4 rounded = (abs(x) + large) - large;
+  uvec4 bits = mix(max(size, 0x7f800000u), floatBitsToUint(rounded), lessThan(size, uvec4(0x477ff000u)));
+  return uintBitsToFloat(bits | (floatBitsToUint(x) & 0x80000000u));
 }

@@ -330,3 +330,14 @@ def test_a_repeated_block_is_lowered_once_for_a_new_shape(vulkan, monkeypatch):
         (got,) = model(x := whole(5, 4))
     np.testing.assert_array_equal(got, np.linalg.multi_dot([x, *weights.values()]))
     assert len(lowered) == 1
+
+
+@pytest.mark.parametrize("storage", ["buffer", "texture_3d"])
+def test_narrowing_rounds_to_the_nearest_even_at_every_tie(storage):
+    halves = np.arange(0x7C00, dtype="uint16").view("float16").astype("float32")
+    ties = (halves + np.append(halves[1:], np.float32(65536))) / 2
+    x = np.stack([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), 1e30 * ties])
+    x = np.stack([x, -x]).reshape(10, 31, 1024)
+    graph = chain({"x": x}, ("cast", ["x"], {"dtype": "float16"}))
+    with tt.compile(graph, storage=storage, packed_dim=0) as model, np.errstate(over="ignore"):
+        assert model(x)[0].tobytes() == x.astype("float16").tobytes()
