@@ -4,19 +4,25 @@ A program is written directly, which is fast and tests the runtime alone, or is 
 exporter, which tests its passes too.
 """
 
+import copy
+import functools
 import importlib
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import torch
+from torch.export import ExportedProgram
 
 from texeltwin.backends.support import Support
-from texeltwin.backends.torch_module import GraphModule
+from texeltwin.backends.torch_module import GraphModule, as_tensors
 from texeltwin.formats.executorch import write_vulkan, write_xnnpack
-from texeltwin.formats.executorch.write import to_pte
+from texeltwin.formats.executorch.blob import is_dynamic
+from texeltwin.formats.executorch.write import DYNAMIC_OPTION, is_delegated, to_pte
 from texeltwin.reference.dtypes import FLOATS, Array
 from texeltwin.reference.errors import DataError, Error, UnsupportedError, require
 from texeltwin.reference.graph import Graph
+from texeltwin.reference.inputs import Dim, IntInput
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments, Options
 
@@ -27,25 +33,43 @@ _DELEGATES = {
 }
 _OPS_AND_DTYPES = {
     "portable": (frozenset(OPS) - {"dequantize"}, Support().dtypes),
-    "vulkan": (write_vulkan.OPS & OPS.keys(), (*FLOATS, "int32", "bool")),
+    "vulkan": (write_vulkan.OPS & OPS.keys(), (*FLOATS, "int32", "int64", "bool")),
     "xnnpack": (write_xnnpack.OPS & OPS.keys(), FLOATS),
 }
+# How the runtime spells its code for a kernel that its build lacks.
+_OPERATOR_MISSING = "error: 0x:14"
 
 
-def _exported(graph: Graph, runtime: str) -> bytes:
+def _traced(graph: Graph) -> ExportedProgram:
+    largest = [
+        x.high if isinstance(x, IntInput) else np.ones(x.shape, x.dtype) for x in graph.inputs
+    ]
+    dims = tuple(
+        {
+            # PyTorch takes every size that varies to be at least 2, and wants room above that.
+            i: torch.export.Dim.DYNAMIC(max=max(dim.high, 3))
+            for i, dim in enumerate(() if isinstance(x, IntInput) else x.dims)
+            if isinstance(dim, Dim)
+        }
+        for x in graph.inputs
+    )
+    inputs, shapes = tuple(as_tensors(largest)), (dims,) if any(dims) else None
+    return torch.export.export(GraphModule(graph), inputs, dynamic_shapes=shapes, strict=False)
+
+
+def exported(graph: Graph, runtime: str) -> tuple[bytes, ExportedProgram]:
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
     partitioners = []
     if runtime in _DELEGATES:
         _, module, name = _DELEGATES[runtime]
-        partitioners.append(
-            getattr(importlib.import_module(f"executorch.backends.{module}"), name)()
-        )
-    metas = [graph.bounds[x.name] for x in graph.inputs]
-    inputs = tuple(torch.ones(x.shape, dtype=getattr(torch, x.dtype)) for x in metas)
+        options = [{DYNAMIC_OPTION: True}] * (runtime == "vulkan" and is_dynamic(graph))
+        make = getattr(importlib.import_module(f"executorch.backends.{module}"), name)
+        partitioners.append(make(*options))
     try:
+        traced = _traced(graph)
         program = to_edge_transform_and_lower(
-            torch.export.export(GraphModule(graph), inputs, strict=False),
+            copy.deepcopy(traced),
             partitioner=partitioners,
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         ).to_executorch()
@@ -54,22 +78,34 @@ def _exported(graph: Graph, runtime: str) -> bytes:
         raise UnsupportedError(f"the exporter says: {type(error).__name__}: {reason}") from None
     if partitioners and not program.executorch_program.execution_plan[0].delegates:
         raise UnsupportedError(f"the partitioner gave no node to {runtime}")
-    return bytes(program.buffer)
+    return bytes(program.buffer), traced
 
 
 class ExecuTorchProgram:
-    def __init__(self, runtime: Any, data: bytes) -> None:
+    def __init__(self, runtime: Any, data: bytes, traced: ExportedProgram | None = None) -> None:
+        """`traced` is what the program was made from, if it holds only for some shapes."""
+        self._guarded = traced.module() if traced else None
         # The runtime reads from these two for as long as the method lives.
         self._data, self._program = data, runtime.load_program(data)
-        self._method = self._program.load_method("forward")
+        try:
+            self._method = self._program.load_method("forward")
+        except RuntimeError as error:
+            if str(error).endswith(_OPERATOR_MISSING):
+                raise UnsupportedError("this build lacks one of the program's kernels") from None
+            raise
 
     def run(self, arguments: Arguments) -> list[Array]:
-        inputs = [torch.tensor(x) for x in arguments]
+        inputs = as_tensors(arguments)
+        if self._guarded:
+            try:
+                self._guarded(*inputs)
+            except (AssertionError, IndexError, RuntimeError) as error:
+                raise UnsupportedError(f"it was not exported for these inputs: {error}") from None
         try:
             return [x.numpy().copy() for x in self._method.execute(inputs)]
         except RuntimeError as error:
-            # It gives only an error code. The judge knows whether the data really were invalid.
-            raise DataError(f"ExecuTorch says: {error}") from None
+            # It may give only an error code. The judge knows whether the data really were invalid.
+            raise DataError(str(error)) from None
 
     def reset(self) -> None:
         pass
@@ -100,24 +136,25 @@ class ExecuTorchBackend:
         self.description = f"{release} {runtime}" + ", through its exporter" * self._export
         self.support = Support(
             *_OPS_AND_DTYPES[runtime],
-            resize=not self._export,
             state=False,
-            symbols=runtime == "vulkan" and not self._export,
+            symbols=runtime != "xnnpack",
             empty=False,
             max_nodes=3,
+            accepts=None if self._export else functools.partial(is_delegated, runtime),
+            forks=True,
         )
 
     def serialize(self, graph: Graph) -> bytes:
         """The .pte that `compile` runs."""
-        return _exported(graph, self._name) if self._export else to_pte(graph, self._name)
+        if self._export:
+            return exported(graph, self._name)[0]
+        return to_pte(graph, self._name, as_exporter=True)
 
     def compile(self, graph: Graph, options: Options) -> ExecuTorchProgram:
-        data = self.serialize(graph)
-        try:
-            return ExecuTorchProgram(self._runtime, data)
-        except RuntimeError as error:
-            # Such as for a kernel that this build lacks. A refusal is loud, and so not a fault.
-            raise UnsupportedError(f"the runtime does not load it: {error}") from None
+        """A program that the partitioner accepts and the runtime then refuses is a finding."""
+        if self._export and is_dynamic(graph):
+            return ExecuTorchProgram(self._runtime, *exported(graph, self._name))
+        return ExecuTorchProgram(self._runtime, self.serialize(graph))
 
     def close(self) -> None:
         pass

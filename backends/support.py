@@ -1,6 +1,6 @@
 """What someone else's backend says that it can run."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from texeltwin.reference.dtypes import DTYPES
@@ -30,6 +30,10 @@ class Support:
     layouts: bool = False
     # Of a generated graph. Bounds widen with each node whose result is not observed.
     max_nodes: int = 4
+    # Any further condition. It is pickled, so it must be a function that can be imported.
+    accepts: Callable[[Graph], bool] | None = None
+    # Opening it takes no device, so a forked copy can take over at once after a crash.
+    forks: bool = False
 
     def __post_init__(self) -> None:
         for name, known in (("ops", OPS), ("dtypes", DTYPES)):

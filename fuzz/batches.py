@@ -6,21 +6,22 @@ import os
 import random
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
 
-from texeltwin.backends.registry import Target
+from texeltwin.backends.registry import Target, executorch_runtime
+from texeltwin.backends.support import Support
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz.drawing import Drawer, Recipe
 from texeltwin.fuzz.findings import Tally, Verdict
-from texeltwin.fuzz.isolate import SmallestIsolated, isolated
+from texeltwin.fuzz.isolate import Signature, Suspect
 from texeltwin.fuzz.known import Known, known_on
 from texeltwin.fuzz.reduce import Smallest, size
-from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case
+from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case, weighted
 from texeltwin.fuzz.worker import TIMEOUT, Worker
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES, ceil_div
@@ -95,8 +96,11 @@ def combinations(ops: Iterable[str]) -> list[Focus]:
     ]
 
 
-def _schedule(seed: str, ops: Sequence[str], dtypes: Collection[str]) -> list[Focus]:
+def _schedule(seed: str, ops: Sequence[str], support: Support | None) -> list[Focus]:
     """Every combination once, with the ops taking turns so that all of them come up early."""
+    dtypes = support.dtypes if support else DTYPES
+    if support and not support.layouts:  # With no layouts to cover, the richer ops get more turns.
+        ops = weighted(tuple(ops))
     rng = random.Random(seed)
     by_op = [
         [x for x in combinations([op]) if x.dtype in dtypes] for op in rng.sample(ops, len(ops))
@@ -121,15 +125,17 @@ class Runner:
         self._campaign, self._worker, self._send = campaign, worker, send
         support = worker.support
         ops = support.usable(campaign.ops) if support else campaign.ops
-        dtypes = support.dtypes if support else DTYPES
         self._drawer = Drawer(ops, functools.partial(draw_case, support=support))
         # A new order for each lap, so that a device with every n-th case meets all combinations.
-        self._lap = functools.lru_cache(2)(lambda x: _schedule(f"{campaign.seed} {x}", ops, dtypes))
+        self._lap = functools.lru_cache(2)(
+            lambda x: _schedule(f"{campaign.seed} {x}", ops, support)
+        )
         self._lap_length = len(self._lap(0))
         self._deadline = time.monotonic() + (campaign.seconds or float("inf"))
         known = known_on(campaign.known, campaign.target.backend, worker.description)
         self._reasons = {x.cause: x.reason for x in known}
         self._causes: set[str] = set()
+        self._signatures: dict[Signature, str] = {}
         # What has yet to be told, and the number of the first case that it does not count.
         self._tally, self._next, self._told = Tally(), 0, 0.0
         send({"device": worker.description})
@@ -152,10 +158,12 @@ class Runner:
                 number, recipe, case = current
                 self._worker.send(case)
                 current = next(cases, None)  # Drawn while the child works.
-                verdict = self._worker.verdict()
+                verdict = self._confirmed(case, self._worker.verdict())
                 self._tally += verdict.tally
                 self._next = number + batch.step
-                if verdict.finding:
+                if verdict.finding and is_black_box(self._campaign.target):
+                    self._found_in_black_box(Suspect(case, verdict, self._judge))
+                elif verdict.finding:
                     self._found(recipe, case, verdict)
                 if time.monotonic() - self._told > _PROGRESS_SECONDS:
                     self._tell()
@@ -167,33 +175,60 @@ class Runner:
         tally, self._tally, self._told = self._tally, Tally(), time.monotonic()
         self._send({"tally": tally.plain(), "next": self._next, **news})
 
-    def _found(self, recipe: Recipe, case: Case, verdict: Verdict) -> None:
-        black_box = is_black_box(self._campaign.target)
-        if black_box:
-            case, verdict = isolated(case, verdict, self._worker.judge)
-        assert verdict.finding
-        cause = verdict.finding.cause
+    def _judge(self, case: Case) -> Verdict:
+        return self._confirmed(case, self._worker.judge(case))
+
+    def _confirmed(self, case: Case, verdict: Verdict) -> Verdict:
+        """A failure that the witness shares, or cannot judge, counts as a declined graph."""
+        if verdict.finding and executorch_runtime(self._campaign.target.backend):
+            second = self._worker.witness.judge(case)
+            if second.finding or not second.tally.graphs:
+                return Verdict(Tally(unsupported=1))
+        return verdict
+
+    def _is_new(self, cause: str, case: Case, verdict: Verdict, intermittent: bool = False) -> bool:
+        """Count a failure, and save the first of each cause."""
         if cause in self._reasons:
             self._tell(known={cause: 1}, reasons={cause: self._reasons[cause]})
-            return
-        if cause in self._causes:
-            self._tell(seen={cause: 1})
-            return
-        self._causes.add(cause)
-        self._report(case, verdict, intermittent=False)  # Before shrinking can be interrupted.
+            return False
+        if new := cause not in self._causes:
+            self._causes.add(cause)
+            self._report(case, verdict, intermittent)
         self._tell(seen={cause: 1})
+        return new
+
+    def _shrink_seconds(self) -> float:
         budget = self._campaign.shrink_seconds
-        smallest = (SmallestIsolated if black_box else Smallest)(case, verdict, self._worker.judge)
-        if budget and not smallest.still_fails(case):
-            self._report(case, verdict, intermittent=True)
-        elif budget:
-            self._drawer.shrink(
-                recipe,
-                smallest.still_fails,
-                min(budget, self._deadline + budget - time.monotonic()),
-            )
-            smallest.cut_down()
-            self._report(smallest.case, smallest.verdict, intermittent=False)
+        return min(budget, self._deadline + budget - time.monotonic())
+
+    def _found(self, recipe: Recipe, case: Case, verdict: Verdict) -> None:
+        assert verdict.finding
+        # It is saved first, since shrinking may be interrupted.
+        if self._is_new(verdict.finding.cause, case, verdict) and self._campaign.shrink_seconds:
+            smallest = Smallest(case, verdict, self._worker.judge)
+            if smallest.still_fails(case):
+                self._drawer.shrink(recipe, smallest.still_fails, self._shrink_seconds())
+                smallest.cut_down()
+            self._report(smallest.case, smallest.verdict, intermittent=not smallest.repeated)
+
+    def _recognizes(self, suspect: Suspect, signature: Signature) -> str | None:
+        cause = next((x for key, x in self._signatures.items() if key <= signature), None)
+        if cause:
+            self._is_new(cause, suspect.case, suspect.verdict)
+        return cause
+
+    def _found_in_black_box(self, suspect: Suspect) -> None:
+        if any(self._recognizes(suspect, x) for x in suspect.signatures(self._signatures)):
+            return
+        repeats = suspect.repeats()
+        try:
+            suspect.shrink(self._shrink_seconds() * repeats)
+        finally:  # The cause is known only now, and Ctrl-C must not lose the case.
+            signature, cause = suspect.signature(), suspect.finding.cause
+            if not self._recognizes(suspect, signature):
+                self._is_new(cause, suspect.case, suspect.verdict, intermittent=not repeats)
+                if repeats:
+                    self._signatures[signature] = cause
 
     def _report(self, case: Case, verdict: Verdict, intermittent: bool) -> None:
         assert verdict.finding

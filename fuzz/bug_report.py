@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from texeltwin.backends.torch_module import GraphModule
+from texeltwin.backends.torch_module import GraphModule, as_tensors
 from texeltwin.formats.case import Case
 from texeltwin.reference.errors import DataError
 from texeltwin.reference.estimate import Estimate
@@ -26,13 +25,14 @@ def write_report(case: Case, program: bytes, path: Path) -> bool:
     arrays: dict[str, Any] = {"runs": len(case.steps), "inputs": len(graph.inputs)}
     for run, step in enumerate(case.steps):
         arguments = step or ()
+        inputs = as_tensors(arguments)
         try:
             values = Values(graph, arguments, Estimate.exact)
             expected, _ = walk(graph, graph.infer(arguments), values, estimate)
-            eager = [x.numpy() for x in module(*map(torch.tensor, arguments))]
+            eager = [x.numpy() for x in module(*inputs)]
         except (DataError, RuntimeError, IndexError):
             return False  # Invalid data has no true result, and PyTorch lacks some kernels.
-        arrays |= {f"run{run}_input{i}": x for i, x in enumerate(arguments)}
+        arrays |= {f"run{run}_input{i}": x.numpy() for i, x in enumerate(inputs)}
         for i, (true, got) in enumerate(zip(expected, eager)):
             if not true.accepts(got).all():
                 return False

@@ -31,22 +31,33 @@ class Finding:
     got: float | None = None
     expected: float | None = None
     bound: float | None = None
+    # For a black box: what is unusual about the case, once all that it can fail without is gone.
+    traits: tuple[str, ...] = ()
+
+    @property
+    def symptom(self) -> str:
+        """How it failed, whatever the op."""
+        if self.kind not in ("raised", "validation"):
+            return self.kind
+        # Numbers and names such as t3 vary with the case. So may the rest of a driver's message.
+        words = self.message.split()[: 40 if self.op else 8]
+        return f"{self.kind}: {' '.join(x for x in words if not any(map(str.isdigit, x)))}"
+
+    @property
+    def _needs(self) -> str:
+        return f"with {', '.join(self.traits)}" if self.traits else ""
 
     @property
     def cause(self) -> str:
         """Findings that agree in this are taken to have one cause."""
-        if self.kind in ("raised", "validation"):
-            words = (word for word in self.message.split()[:8] if not any(map(str.isdigit, word)))
-            return f"{self.kind}: {' '.join(words)}"
         # A node's copies and prepacks come and go with its layout.
         files = [word for word in self.shader.split() if word.endswith(".comp")]
         main = [x for x in files if x not in ("copy.comp", "conv_prepack.comp")] or files
-        return " ".join(filter(None, (self.kind, self.op, *main[-1:])))
+        return " ".join(filter(None, (self.symptom, self.op, *main[-1:])))
 
     def __str__(self) -> str:
-        where = " ".join(
-            filter(None, (self.op, self.origin or self.value, self.shader and f"in {self.shader}"))
-        )
+        shader = self.shader and f"in {self.shader}"
+        where = " ".join(filter(None, (self.op, self.origin or self.value, shader, self._needs)))
         lines = [f"{self.kind}: {where}" if where else self.kind, self.message]
         places = {
             "index": self.index,

@@ -1,20 +1,63 @@
-"""Finds the guilty node of a black box, which shows only that some output is wrong."""
+"""Finds the guilty node of a black box, and what its fault needs in order to show."""
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
+import texeltwin.fuzz.ops  # noqa: F401  Fills the registry.
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.findings import Verdict
-from texeltwin.fuzz.reduce import Smallest, candidates, size
+from texeltwin.formats.executorch.blob import is_dynamic
+from texeltwin.fuzz.findings import Finding, Verdict
+from texeltwin.fuzz.reduce import candidates, fewer_nodes, size, smaller_tensors
+from texeltwin.fuzz.sketch import GROWERS
+from texeltwin.fuzz.traits import Remedy, data_traits, graph_traits
+from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.errors import Error
+from texeltwin.reference.op import Meta
+from texeltwin.reference.ops import OPS
 
 Judge = Callable[[Case], Verdict]
+Traits = Callable[[Case], dict[str, Remedy]]
+# A failure has a known cause if its own signature holds all of that cause's.
+Signature = frozenset[str]
+_LARGEST_HALF = 65504
+
+
+def _family(op: str) -> str:
+    """Ops that are drawn alike mostly share their code in a runtime too."""
+    return GROWERS[op].__name__.strip("_").replace("_", " ")
 
 
 def _named(case: Case, verdict: Verdict) -> Verdict:
-    """Even a crash has an op, if the graph has only one."""
-    if verdict.finding and not verdict.finding.op and len(case.graph.nodes) == 1:
-        return replace(verdict, finding=replace(verdict.finding, op=case.graph.nodes[0].op))
-    return verdict
+    """With the case's traits. A crash has no op of its own, and so gets the last node's."""
+    finding, graph = verdict.finding, case.graph
+    nodes = [node for node in graph.nodes if node.op in OPS]
+    if not finding or not nodes or finding.shader:
+        return verdict
+    op, last = finding.op or nodes[-1].op, nodes[-1]
+    if finding.kind == "raised":  # Its message tells more than any trait.
+        traits = []
+    elif abs(finding.got or 0) == _LARGEST_HALF < abs(finding.expected or 0):
+        # That comes from how results are stored, whichever op made them.
+        op, traits = "", [f"a {graph.bounds[finding.value].dtype} result that stops at 65504"]
+    else:
+        computes_exactly = not OPS[last.op].moves and last.working_dtype(graph.bounds) not in FLOATS
+        traits = [
+            *["integers"] * computes_exactly,
+            *sorted({f"an earlier {_family(node.op)}" for node in nodes[:-1]}),
+            *["resizing"] * is_dynamic(graph),
+            *graph_traits(case),
+            *data_traits(case),
+        ]
+    return replace(verdict, finding=replace(finding, op=op, traits=tuple(traits)))
+
+
+def _has_empty(case: Case) -> bool:
+    """Raises Error if the case is not valid."""
+    runs = [case.graph.infer(step) for step in case.steps if step is not None]
+    values = (x for metas in (case.graph.bounds, *runs) for x in metas.values())
+    return any(isinstance(x, Meta) and 0 in x.shape for x in values)
 
 
 def isolated(case: Case, verdict: Verdict, judge: Judge) -> tuple[Case, Verdict]:
@@ -29,12 +72,68 @@ def isolated(case: Case, verdict: Verdict, judge: Judge) -> tuple[Case, Verdict]
     return case, _named(case, verdict)
 
 
-class SmallestIsolated(Smallest):
-    """Two cases have one cause if their guilty nodes do."""
+class Suspect:
+    """A failing case, which is made plainer and smaller for as long as it fails in the same way."""
 
     def __init__(self, case: Case, verdict: Verdict, judge: Judge) -> None:
-        super().__init__(case, verdict, lambda x: _named(x, judge(x)))
+        self.case, self.verdict = isolated(case, verdict, judge)
+        self._judge = judge
 
-    def still_fails(self, case: Case) -> bool:
-        guilty, verdict = isolated(case, self._judge(case), self._judge)
-        return bool(verdict.finding) and super().still_fails(guilty)
+    @property
+    def finding(self) -> Finding:
+        assert self.verdict.finding
+        return self.verdict.finding
+
+    def signature(self, *untried: Traits) -> Signature:
+        """Nearly every case has some traits by chance, so they count only once they are tried."""
+        finding = self.finding
+        if finding.kind == "raised":
+            return frozenset([finding.symptom, _family(finding.op) if finding.op in OPS else ""])
+        floats = ["floats"] * ("integers" not in finding.traits)
+        parts = frozenset([finding.kind, finding.op, *floats, *finding.traits])
+        return parts.difference(*(traits(self.case) for traits in untried))
+
+    def _takes(self, case: Case) -> bool:
+        """Whether it fails in the same way. If so, it is now the case."""
+        try:
+            if _has_empty(case) > _has_empty(self.case):  # Which the backend may not support.
+                return False
+        except Error:
+            return False
+        verdict = _named(case, self._judge(case))
+        if fails := bool(verdict.finding and verdict.finding.symptom == self.finding.symptom):
+            self.case, self.verdict = case, verdict
+        return fails
+
+    def repeats(self) -> bool:
+        return self._takes(self.case)
+
+    def _remedy(self, traits: Traits, known: Collection[Signature] = ()) -> None:
+        """Those of the op's known causes go first, so that a second fault is left to show."""
+        seen = {trait for x in known if self.finding.op in x for trait in x}
+        for _, remedy in sorted(traits(self.case).items(), key=lambda x: x[0] not in seen):
+            with contextlib.suppress(Error):
+                self._takes(remedy(self.case))
+
+    def signatures(self, known: Collection[Signature]) -> Iterator[Signature]:
+        """Take away all that the failure does not need, stopping at each chance to recognize it."""
+        while any(map(self._takes, fewer_nodes(self.case, self.finding.step))):
+            pass
+        yield self.signature(data_traits, graph_traits)
+        self._remedy(data_traits, known)
+        yield self.signature(graph_traits)
+        self._remedy(graph_traits, known)
+        yield self.signature()
+
+    def shrink(self, seconds: float) -> None:
+        """Cut its tensors down. A small case may do without traits that a large one needed."""
+        deadline, tried = time.monotonic() + seconds, set[object]()
+        while time.monotonic() < deadline:
+            for key, smaller in smaller_tensors(self.case, tried):
+                if time.monotonic() > deadline or self._takes(smaller):
+                    break
+                tried.add(key)
+            else:
+                self._remedy(data_traits)
+                self._remedy(graph_traits)
+                return

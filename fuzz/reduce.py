@@ -1,7 +1,10 @@
 """Smaller cases made from a failing one, by what the judge said of it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +13,7 @@ from texeltwin.fuzz.findings import Verdict
 from texeltwin.reference.dtypes import Array, dtype_of
 from texeltwin.reference.errors import DataError
 from texeltwin.reference.graph import Graph, Node, Placement
-from texeltwin.reference.inputs import Input
+from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.interpreter import Values, evaluate, walk
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments
@@ -32,6 +35,14 @@ def _only(case: Case, name: str, steps: Sequence[Arguments | None]) -> Case:
     return Case(graph, case.options, tuple(step and [step[i] for i in kept] for step in steps))
 
 
+def _values(graph: Graph, arguments: Arguments, names: tuple[str, ...]) -> list[Array]:
+    """As the reference has them in a first run."""
+    values: Values[Array] = Values(graph, arguments, np.asarray)
+    values.update({state.name: state.start for state in graph.states})
+    needed = pruned(replace(graph, outputs=names, states=()))
+    return walk(needed, graph.infer(arguments), values, evaluate)[0]
+
+
 def cut(
     case: Case, nodes: Sequence[Node], arguments: Arguments, placements: Mapping[str, Placement]
 ) -> Case:
@@ -41,9 +52,7 @@ def cut(
     read = dict.fromkeys(x for node in nodes for x in node.inputs if isinstance(x, str))
     outside = [name for name in read if name not in made and not isinstance(metas[name], int)]
     fed = tuple(name for name in outside if name not in graph.constants)
-    values: Values[Array] = Values(graph, arguments, np.asarray)
-    values.update({state.name: state.start for state in graph.states})
-    data, _ = walk(pruned(replace(graph, outputs=fed, states=())), metas, values, evaluate)
+    data = _values(graph, arguments, fed)
 
     def fixed(node: Node) -> Node:
         inputs = tuple(
@@ -83,6 +92,81 @@ def candidates(case: Case, verdict: Verdict) -> Iterator[Case]:
     if finding.value in graph.bounds:
         yield _only(case, finding.value, [arguments])
         yield _only(case, finding.value, case.steps[: finding.step + 1])
+
+
+def _input(name: str, largest: Array, given: Sequence[Array]) -> Input:
+    lows = (min(sizes) for sizes in zip(largest.shape, *(x.shape for x in given)))
+    dims = (high if low == high else Dim(low, high) for low, high in zip(lows, largest.shape))
+    return Input(name, dtype_of(largest), tuple(dims))
+
+
+def with_tensors(case: Case, change: Callable[[str, Array], Array]) -> Case:
+    """With each input and constant changed, given its name. Shapes and dtypes may change too."""
+    graph, runs = case.graph, [list(step) for step in case.steps if step is not None]
+    inputs = list(graph.inputs)
+    for i, x in enumerate(inputs):
+        if isinstance(x, Input):
+            given = [change(x.name, np.asarray(run[i])) for run in runs]
+            inputs[i] = _input(x.name, change(x.name, np.ones(x.shape, x.dtype)), given)
+            for run, array in zip(runs, given):
+                run[i] = array
+    constants = {name: change(name, x) for name, x in graph.constants.items()}
+    steps = tuple(None if step is None else runs.pop(0) for step in case.steps)
+    return Case(replace(graph, inputs=tuple(inputs), constants=constants), case.options, steps)
+
+
+def _fed(case: Case, node: Node) -> Case:
+    """With an input in place of a node, which holds the reference's values for it."""
+    graph, name = case.graph, node.output
+    given = [_values(graph, step or (), (name,))[0] for step in case.steps]
+    fed = _input(name, np.ones(*graph.bounds[name]), given)
+    rest = tuple(x for x in graph.nodes if x is not node)
+    steps = [[*(step or ()), x] for step, x in zip(case.steps, given)]
+    graph = replace(graph, inputs=(*graph.inputs, fed), nodes=rest)
+    return _only(replace(case, graph=graph), graph.outputs[0], steps)
+
+
+def fewer_nodes(case: Case, step: int) -> Iterator[Case]:
+    """Cases with fewer nodes or runs, or at fixed shapes. `step` is the one that fails."""
+    graph, arguments = case.graph, (case.steps and case.steps[step]) or ()
+    nodes = [node for node in graph.nodes if node.op in OPS]
+    if len(graph.outputs) > 1 or len(nodes) > 1:
+        parts = (_only(case, node.output, case.steps) for node in nodes)
+        yield from (x for x in parts if size(x) < size(case) or len(graph.outputs) > 1)
+    if len(graph.outputs) > 1 or graph.states or not nodes:
+        return
+    with contextlib.suppress(DataError):
+        if len(case.steps) > 1 or graph.infer(arguments) != graph.bounds:
+            yield cut(case, nodes, arguments, {})
+        yield from (_fed(case, node) for node in nodes[:-1])
+    if len(case.steps) > 1:
+        yield replace(case, steps=(arguments,))
+
+
+def smaller_tensors(case: Case, tried: Container[object]) -> Iterator[tuple[object, Case]]:
+    """Cases with some dims cut short, which may not be valid. Each has a key, to leave it out by.
+
+    Dims of one size may have to stay equal, so they are cut together before each is by itself.
+    """
+    graph = case.graph
+    names = [*graph.constants, *(x.name for x in graph.inputs if isinstance(x, Input))]
+    together: dict[tuple[Any, ...], list[tuple[str, int]]] = {}
+    for name in names:
+        shape = graph.bounds[name].shape
+        for dim, length in enumerate(shape):
+            for key in ((length,), (length, dim - len(shape)), (length, name, dim)):
+                together.setdefault(key, []).extend([(name, dim)] * (length > 1))
+    groups = {tuple(dims): key[0] for key, dims in together.items() if dims}
+    for dims, length in sorted(groups.items(), key=lambda x: (-x[1], -len(x[0]))):
+        half = length // 2
+        parts = ((0, 1), (0, half), (half, length), (0, length - 1), (1, length))
+        for part in dict.fromkeys(parts):
+            if (attempt := (dims, length, part)) not in tried:
+                yield attempt, with_tensors(case, functools.partial(_part, dims, slice(*part)))
+
+
+def _part(dims: Container[tuple[str, int]], part: slice, name: str, x: Array) -> Array:
+    return np.array(x[tuple(part if (name, i) in dims else slice(None) for i in range(x.ndim))])
 
 
 class Smallest:

@@ -37,9 +37,11 @@ class Focus(NamedTuple):
 class _Within(Sketch):
     """Steers toward what a backend supports. Whatever still falls outside it is rejected."""
 
-    def __init__(self, draw: Callable[..., int], ops: Sequence[str], support: Support) -> None:
+    def __init__(
+        self, draw: Callable[..., int], ops: Sequence[str], support: Support, focus: Focus | None
+    ) -> None:
         super().__init__(draw, frozenset(ops))
-        self.support = support
+        self.support, self.focus = support, focus
         if not support.resize:
             self.scenarios, self.metas = 1, self.metas[:1]
 
@@ -54,6 +56,9 @@ class _Within(Sketch):
             super().place(name, packed_dims)
 
     def dtype(self, dtypes: Sequence[str] = DTYPES) -> str:
+        # There is room for few ops, so they start in the last one's dtype, to make a chain.
+        if not self.values and self.focus and self.focus.dtype in dtypes:
+            return self.focus.dtype
         return super().dtype([x for x in dtypes if x in self.support.dtypes] or dtypes)
 
     def suits(self, graph: Graph) -> bool:
@@ -63,11 +68,12 @@ class _Within(Sketch):
             sum(node.op in OPS for node in graph.nodes) <= support.max_nodes
             and (support.empty or all(map(all, shapes)))
             and not any(support.lacks(graph))
+            and (not support.accepts or support.accepts(graph))
         )
 
 
 @functools.cache
-def _weighted(ops: Sequence[str]) -> list[str]:
+def weighted(ops: Sequence[str]) -> list[str]:
     return [op for op in ops for _ in range(WEIGHTS[op])]
 
 
@@ -161,17 +167,18 @@ def draw_case(
     focus: Focus | None = None,
     support: Support | None = None,
 ) -> Case:
-    sketch = _Within(draw, ops, support) if support else Sketch(draw, frozenset(ops))
+    sketch = _Within(draw, ops, support, focus) if support else Sketch(draw, frozenset(ops))
     state, layouts = (support.state, support.layouts) if support else (True, True)
     most = min(support.max_nodes - 2, MAX_NODES - 6) if support else MAX_NODES - 6
-    weighted = _weighted(tuple(ops))
-    more = _one_more_op(sketch, weighted)
+    choices = weighted(tuple(ops))
+    # Where a backend picks the layouts, what counts is how varied the earlier ops are.
+    more = _one_more_op(sketch, choices if layouts else ops)
     # An op adds up to three nodes. The one that every case has comes last, so that it can meet
     # whatever the others make.
     while len(sketch.nodes) <= most and draw(more):
         pass
     sketch.is_last = True
-    op = focus.op if focus and sketch.chance(99) else sketch.pick(weighted)
+    op = focus.op if focus and sketch.chance(99) else sketch.pick(choices)
     dtype = focus.dtype if focus and op == focus.op else sketch.dtype(OPS[op].dtypes)
     result = GROWERS[op](sketch, op, dtype)
     if focus and op == focus.op and layouts:

@@ -1,14 +1,17 @@
 """Judges cases in a child process, so that a segfault or a hang is one more finding."""
 
+import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, ClassVar, Self
 
 from texeltwin.backends.registry import Target, open_backend
@@ -22,6 +25,8 @@ from texeltwin.reference.protocol import Backend
 # For one case. With cold caches, compiling its pipelines takes a few seconds of this.
 TIMEOUT = 30.0
 _START_TIMEOUT = 120.0
+# A runtime may keep every pipeline that it has compiled, which takes gigabytes by then.
+_CASES_PER_COPY = 20_000
 
 
 def _last_words(log: str) -> list[str]:
@@ -50,7 +55,8 @@ class Worker:
     def __init__(self, target: Target, timeout: float = TIMEOUT) -> None:
         self._target, self._timeout = target, timeout
         self._process: subprocess.Popen[bytes] | None = None
-        self._nodes = 0
+        self._control: Connection | None = None
+        self._nodes = self._asked = 0
         self.description, self.support = self._start()
 
     def _start(self) -> Any:
@@ -64,13 +70,24 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
+                process_group=0,  # It dies with its forks, and the parent decides what Ctrl-C does.
             )
         self._pipe = Connection(ours.detach())
         self._pipe.send((self._target, sys.path))
         answer = self._receive(max(self._timeout, _START_TIMEOUT))
         if isinstance(answer, Finding):
             raise DeviceError(f"the backend {answer.kind} as it opened: {answer.message}")
+        if (support := answer[1]) and support.forks:
+            self._control = self._pipe
+            self._fork()
         return answer
+
+    def _fork(self) -> None:
+        """Have the child serve from a copy of itself, on a pipe with nothing half read in it."""
+        assert self._control
+        (self._pipe, theirs), self._asked = Pipe(), 0
+        with theirs:
+            send_handle(self._control, theirs.fileno(), 0)
 
     def _receive(self, timeout: float) -> Any:
         """The child's answer, or a Finding that says how it died."""
@@ -78,11 +95,12 @@ class Worker:
         try:
             answer = self._pipe.recv() if self._pipe.poll(timeout) else None
         except (EOFError, OSError):
-            code = self._process.wait()
-            self._log.seek(0)
-            said = _last_words(self._log.read().decode(errors="replace"))
-            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            answer = Finding("crashed", "\n  ".join([str(how), *said]))
+            if self._control:
+                with contextlib.suppress(EOFError, OSError):
+                    finding = self._crash(self._control.recv())
+                    self._fork()
+                    return finding
+            answer = self._crash(self._process.wait())
         if answer is None:
             answer = Finding("hung", f"no answer within {timeout:g} s")
         if isinstance(answer, Finding | Error):
@@ -91,9 +109,22 @@ class Worker:
             raise answer
         return answer
 
+    def _crash(self, code: int) -> Finding:
+        self._log.seek(0)
+        said = _last_words(self._log.read().decode(errors="replace"))
+        self._log.seek(0)
+        self._log.truncate()
+        how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        return Finding("crashed", "\n  ".join([str(how), *said]))
+
     def _ask(self, request: object) -> None:
         if self._process is None:
             self._start()
+        elif self._control and self._asked == _CASES_PER_COPY:
+            self._pipe.close()
+            self._control.recv()
+            self._fork()
+        self._asked += 1
         try:
             self._pipe.send(request)
         except OSError:
@@ -115,14 +146,22 @@ class Worker:
         self.send(case)
         return self.verdict()
 
+    @functools.cached_property
+    def witness(self) -> "Worker":
+        """Eager PyTorch, in a child of its own, since it too can crash."""
+        return Worker(Target("texeltwin.backends.torch_module:EagerBackend"), self._timeout)
+
     def kill(self, grace: float = 0) -> None:
         if process := self._process:
             self._process = None
             self._pipe.close()
+            if self._control:
+                self._control.close()
+                self._control = None
             try:
                 process.wait(grace)
             except subprocess.TimeoutExpired:
-                process.kill()
+                os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
             self._log.close()
 
@@ -132,24 +171,51 @@ class Worker:
     def __exit__(self, kind: object, *_: object) -> None:
         # Left to finish, the child saves its pipeline cache.
         self.kill(grace=0 if kind else 10)
+        if "witness" in vars(self):
+            self.witness.kill()
 
 
-def serve(answer: Callable[[Any, Backend, Connection], object]) -> None:
-    """The child's whole life. `answer` may send news down the pipe before it returns."""
-    pipe = Connection(int(sys.argv[1]))
-    faulthandler.enable()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
+def _in_copies(control: Connection, answer_all: Callable[[Connection], None]) -> None:
+    """Fork a copy to serve each pipe that is sent, and tell how it ended."""
+    while True:
+        pipe = Connection(recv_handle(control))
+        if not (copy := os.fork()):
+            answer_all(pipe)
+            os._exit(0)  # The exit handlers are the original's.
+        pipe.close()
+        control.send(os.waitstatus_to_exitcode(os.waitpid(copy, 0)[1]))
+
+
+@contextlib.contextmanager
+def _reporting(pipe: Connection) -> Iterator[None]:
+    """Ends at an error, which goes to the parent, or when the parent has gone."""
     try:
-        target, paths = pipe.recv()
-        sys.path += [x for x in paths if x not in sys.path]  # A user's backend may be on one.
-        backend = open_backend(target)
-        pipe.send((backend.description, support_of(backend)))
-        while True:
-            pipe.send(answer(pipe.recv(), backend, pipe))
+        yield
     except Error as error:
         pipe.send(error)
     except (EOFError, BrokenPipeError, ConnectionResetError):
         return
+
+
+def serve(answer: Callable[[Any, Backend, Connection], object]) -> None:
+    """The child's whole life. `answer` may send news down the pipe before it returns."""
+
+    def answer_all(pipe: Connection) -> None:
+        with _reporting(pipe):
+            while True:
+                pipe.send(answer(pipe.recv(), backend, pipe))
+
+    pipe = Connection(int(sys.argv[1]))
+    faulthandler.enable()
+    with _reporting(pipe):
+        target, paths = pipe.recv()
+        sys.path += [x for x in paths if x not in sys.path]  # A user's backend may be on one.
+        backend = open_backend(target)
+        pipe.send((backend.description, support := support_of(backend)))
+        if support and support.forks:
+            _in_copies(pipe, answer_all)
+        else:
+            answer_all(pipe)
 
 
 if __name__ == "__main__":

@@ -11,12 +11,16 @@ import pytest
 import torch
 
 import texeltwin as tt
-from texeltwin.backends.executorch import ExecuTorchBackend
-from texeltwin.backends.torch_module import GraphModule
+from texeltwin.backends.executorch import ExecuTorchBackend, ExecuTorchProgram, exported
+from texeltwin.backends.torch_module import EagerBackend, GraphModule
+from texeltwin.formats.executorch import schemas
+from texeltwin.formats.executorch.blob import unwrap
+from texeltwin.formats.executorch.write import is_delegated, to_pte
 from texeltwin.fuzz.bug_report import write_report
 from texeltwin.fuzz.drawing import Drawer
 from texeltwin.fuzz.strategies import draw_case
 from texeltwin.reference import Graph, Input, Node
+from texeltwin.reference.inputs import Dim
 
 needs_wheel = pytest.mark.skipif(not importlib.util.find_spec("executorch"), reason="no executorch")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -93,3 +97,59 @@ def test_the_runner_tells_a_wrong_program_from_a_right_one(tmp_path, written, fa
     program = ExecuTorchBackend("xnnpack", export=False).serialize(one(written))
     write_report(tt.Case(one("relu"), tt.Options(), ([X],)), program, tmp_path / "a.pte")
     assert runpy.run_path(tmp_path / "run_finding.py")["main"](tmp_path / "a.pte") == fails
+
+
+def vulkan_calls(program):
+    """Each call's name, with the shapes and tags of its tensors."""
+    start = program.index(schemas.VULKAN_MAGIC) - 4
+    blob, _ = unwrap(memoryview(program)[start:], schemas.VULKAN_MAGIC, schemas.VULKAN)
+    values = [x.value for x in blob.values]
+
+    def tensors(call):
+        for x in (values[i] for i in call.args if values[i].kind == "Tensor"):
+            yield tuple(x.sizes), x.dtype, x.constant >= 0 or (x.storage, x.layout)
+
+    return sorted((call.name, *tensors(call)) for call in blob.calls)
+
+
+@needs_wheel
+@pytest.mark.parametrize("op", ["convolution", "matmul", "mean", "cast", "index_select", "pow"])
+def test_a_vulkan_program_is_written_as_the_exporter_writes_it(op):
+    accepts = partial(is_delegated, "vulkan")
+    flags = dict.fromkeys(("resize", "state", "symbols", "empty"), False)
+    support = tt.Support([op], ["float32", "int64", "bool"], max_nodes=1, accepts=accepts, **flags)
+    drawer, rng = Drawer([op], partial(draw_case, support=support)), random.Random(0)
+    _, case = next(filter(None, (drawer.fresh(rng) for _ in range(20))))
+    written = to_pte(case.graph, "vulkan", as_exporter=True)
+    assert vulkan_calls(written) == vulkan_calls(exported(case.graph, "vulkan")[0])
+
+
+@needs_wheel
+def test_an_exported_program_is_resized():
+    graph = Graph((Input("x", "float32", (Dim(1, 5),)),), (Node("neg", ("x",), "y"),), ("y",))
+    case = tt.Case(graph, tt.Options(), ([X[0]], [X[0, :1]]))
+    assert tt.assert_agrees(case, backend="executorch-xnnpack+export").elements == 4
+
+
+@needs_wheel
+@pytest.mark.parametrize(
+    ("part", "error"), [("operators", tt.UnsupportedError), ("delegates", RuntimeError)]
+)
+def test_only_a_missing_kernel_excuses_a_program_that_does_not_load(part, error):
+    from executorch.runtime import Runtime
+
+    if part == "operators":
+        data = exported(one("mul", 2.0), "portable")[0].replace(b"aten::mul", b"aten::nul")
+    else:
+        data = to_pte(one("relu"), "xnnpack").replace(b"XN01", b"XN99")
+    with pytest.raises(error):
+        ExecuTorchProgram(Runtime.get(), data)
+
+
+def test_the_witness_judges_only_what_has_a_true_result():
+    select = Node("index_select", ("x", "i"), "y", {"dim": 1, "wrap": True})
+    graph = Graph((Input("x", "float32", X.shape), Input("i", "int64", (1,))), (select,), ("y",))
+    assert tt.assert_agrees(graph, X, np.array([-3]), backend=EagerBackend()).elements == 1
+    invalid = tt.Case(graph, tt.Options(), ([X, np.array([3])],))
+    with pytest.raises(tt.UnsupportedError, match="out of bounds"):
+        tt.assert_agrees(invalid, backend=EagerBackend())

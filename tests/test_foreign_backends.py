@@ -3,12 +3,14 @@
 import itertools
 import os
 import random
+import signal
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
@@ -23,6 +25,7 @@ from texeltwin.fuzz.batches import Campaign
 from texeltwin.fuzz.drawing import Drawer
 from texeltwin.fuzz.results import Results
 from texeltwin.fuzz.strategies import draw_case
+from texeltwin.fuzz.worker import Worker
 from texeltwin.reference import Graph, Input, Layout, Node
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -57,12 +60,58 @@ def test_a_campaign_blames_the_guilty_node_and_not_the_output(tiny, tmp_path):
     assert list(results.findings) == ["wrong value relu"]
     case = load_case(results.findings["wrong value relu"].path)
     assert [node.op for node in case.graph.nodes] == ["relu"]
+    assert np.size(case.steps[0][0]) == 1
+
+
+class Fragile(ReferenceBackend):
+    support = tt.Support(forks=True)
+
+    def __init__(self):
+        with open(os.environ["OPENED"], "a") as log:
+            log.write("opened")
+
+    def compile(self, graph, options):
+        if graph.nodes[0].op == "exp":
+            os.abort()
+        if graph.nodes[0].op == "log":
+            signal.pause()
+        return super().compile(graph, options)
+
+
+def test_a_forked_copy_takes_over_after_a_crash(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENED", str(log := tmp_path / "log"))
+    monkeypatch.setattr("texeltwin.fuzz.worker._CASES_PER_COPY", 2)
+    crash, hang, fine = (tt.Case(chain(x), tt.Options(), ([X],)) for x in ("exp", "log", "neg"))
+    with Worker(Target(f"{__name__}:Fragile"), timeout=2) as worker:
+        for _ in range(2):
+            assert worker.judge(crash).finding.message.count("Fatal Python error") == 1
+            assert [worker.judge(fine).tally.elements for _ in range(3)] == [2] * 3
+        assert log.read_text() == "opened"
+        family = psutil.Process().children(recursive=True)
+        assert worker.judge(hang).finding.kind == "hung"
+        assert worker.judge(fine).tally.elements == 2
+    psutil.wait_procs(family, 5)
+    assert not [x for x in family if x.is_running() and x.status() != psutil.STATUS_ZOMBIE]
+
+
+def only_vectors(graph):
+    return all(len(x.shape) == 1 for x in graph.bounds.values())
+
+
+def test_only_what_a_backend_accepts_is_drawn():
+    support = tt.Support(["neg"], accepts=only_vectors)
+    drawer, rng = Drawer(["neg"], partial(draw_case, support=support)), random.Random(0)
+    cases = [x[1] for x in (drawer.fresh(rng) for _ in range(20)) if x]
+    assert len(cases) > 10
+    assert all(only_vectors(case.graph) for case in cases)
 
 
 def test_the_assertion_names_the_guilty_node(tiny):
     graph = chain("relu", "relu", "relu")
     assert tt.assert_agrees(graph, X, backend=tiny.Tiny()).nodes == 3
-    with pytest.raises(tt.Mismatch, match=r"relu t1(.|\n)*t0 of shape \(2,\) = \[ 1., nan\]"):
+    with pytest.raises(
+        tt.Mismatch, match=r"relu t1 with NaN(.|\n)*t0 of shape \(2,\) = \[ 1., nan\]"
+    ):
         tt.assert_agrees(graph, X, backend="tiny_runtime:Faulty")
     with pytest.raises(tt.Error, match="dim 0 must be 2"):
         tt.assert_agrees(graph, X[:1], backend=tiny.Tiny())

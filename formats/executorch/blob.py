@@ -11,6 +11,8 @@ from texeltwin.formats.executorch.schemas import BLOB_HEADER, BY_KEY
 from texeltwin.formats.importer import Importer
 from texeltwin.reference.dtypes import Array, narrow
 from texeltwin.reference.errors import UnsupportedError
+from texeltwin.reference.graph import Graph
+from texeltwin.reference.inputs import Dim, IntInput
 from texeltwin.reference.interpreter import literal
 from texeltwin.reference.layout import round_up
 from texeltwin.reference.op import Meta
@@ -54,6 +56,13 @@ def unwrap(blob: memoryview, magic: bytes, schema: Schema) -> tuple[Record, memo
 def expressible(condition: object, what: str) -> None:
     if not condition:
         raise UnsupportedError(what)
+
+
+def is_dynamic(graph: Graph) -> bool:
+    """Whether any size may change between runs."""
+    return any(
+        isinstance(x, IntInput) or any(isinstance(dim, Dim) for dim in x.dims) for x in graph.inputs
+    )
 
 
 def number_as_tensor(number: Any, dtype: str) -> Array:

@@ -8,13 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
+from texeltwin.formats.executorch.blob import is_dynamic
 from texeltwin.formats.executorch.flat import ALIGNMENT, Record
 from texeltwin.formats.executorch.schemas import PROGRAM
-from texeltwin.formats.executorch.write_vulkan import VulkanWriter
+from texeltwin.formats.executorch.write_vulkan import INTEGER, VulkanWriter
 from texeltwin.formats.executorch.write_xnnpack import XnnpackWriter
 from texeltwin.reference.errors import Error, UnsupportedError
 from texeltwin.reference.graph import Graph, Node
-from texeltwin.reference.inputs import Dim, IntInput
 from texeltwin.reference.layout import round_up
 from texeltwin.reference.op import Meta
 from texeltwin.reference.rewrite import in_precision
@@ -26,7 +26,9 @@ class _Writer(Protocol):
     def finish(self) -> bytes: ...
 
 
-_WRITERS: dict[str, tuple[str, Callable[[Graph], _Writer]]] = {
+# Without it, the Vulkan delegate need not follow a resize.
+DYNAMIC_OPTION = "require_dynamic_shapes"
+_WRITERS: dict[str, tuple[str, Callable[[Graph, bool], _Writer]]] = {
     "vulkan": ("VulkanBackend", VulkanWriter),
     "xnnpack": ("XnnpackBackend", XnnpackWriter),
 }
@@ -42,14 +44,21 @@ def _with_own_outputs(graph: Graph) -> Graph:
     return replace(graph, nodes=(*graph.nodes, *copies), outputs=(*outputs,)) if copies else graph
 
 
-def to_blob(graph: Graph, delegate: str) -> bytes:
-    """For "vulkan" or "xnnpack". An UnsupportedError lists what the format cannot express."""
+def to_blob(graph: Graph, delegate: str, as_exporter: bool = False) -> bytes:
+    """For "vulkan" or "xnnpack". An UnsupportedError lists what the format cannot express.
+
+    With `as_exporter`, it also refuses what ExecuTorch's partitioner would not hand over, and
+    chooses the calls and layouts that its exporter would, in place of the graph's placements.
+    """
     if delegate not in _WRITERS:
         raise Error(f"the delegate must be {' or '.join(_WRITERS)}, not {delegate!r}")
-    if graph.states or any(isinstance(x, IntInput) for x in graph.inputs):
-        raise UnsupportedError(f"a {delegate} blob is written without state or integer inputs")
-    graph = _with_own_outputs(in_precision(graph, None))
-    writer, lacking = _WRITERS[delegate][1](graph), []
+    if graph.states:
+        raise UnsupportedError(f"a {delegate} blob is written without state")
+    count, graph = len(graph.nodes), _with_own_outputs(in_precision(graph, None))
+    if as_exporter and len(graph.nodes) > count:
+        raise UnsupportedError("the exporter copies no output that is an input or a repeat")
+    graph = replace(graph, placements={}) if as_exporter and graph.placements else graph
+    writer, lacking = _WRITERS[delegate][1](graph, as_exporter), []
     for node in graph.nodes:
         try:
             writer.add(node)
@@ -59,6 +68,15 @@ def to_blob(graph: Graph, delegate: str) -> bytes:
         lines = "\n  ".join(dict.fromkeys(lacking))
         raise UnsupportedError(f"a {delegate} blob cannot express:\n  {lines}")
     return writer.finish()
+
+
+def is_delegated(delegate: str, graph: Graph) -> bool:
+    """Whether the graph can be written as the exporter would write it."""
+    try:
+        to_blob(graph, delegate, as_exporter=True)
+    except UnsupportedError:
+        return False
+    return True
 
 
 def _tensor(meta: Meta, offset: int, dynamic: bool) -> Record:
@@ -73,12 +91,13 @@ def _tensor(meta: Meta, offset: int, dynamic: bool) -> Record:
     )
 
 
-def to_pte(graph: Graph, delegate: str) -> bytes:
-    """A program whose `forward` is one call of `to_blob(graph, delegate)`."""
-    blob, count = to_blob(graph, delegate), len(graph.inputs)
+def to_pte(graph: Graph, delegate: str, as_exporter: bool = False) -> bytes:
+    """A program whose `forward` is one call of `to_blob` with these arguments."""
+    blob, count = to_blob(graph, delegate, as_exporter), len(graph.inputs)
     metas = [graph.bounds[name] for name in (*(x.name for x in graph.inputs), *graph.outputs)]
-    dims = (dim for x in graph.inputs if not isinstance(x, IntInput) for dim in x.dims)
-    dynamic = any(isinstance(dim, Dim) for dim in dims)
+    metas = [x if isinstance(x, Meta) else INTEGER for x in metas]
+    dynamic = is_dynamic(graph)
+    specs = [Record(key=DYNAMIC_OPTION, value=b"\1")] * (dynamic and delegate == "vulkan")
     # XNNPACK reads a vector's length past the end of a tensor.
     sizes = (math.prod(x.shape) * np.dtype(x.dtype).itemsize + ALIGNMENT for x in metas)
     *offsets, total = itertools.accumulate((round_up(x, ALIGNMENT) for x in sizes), initial=0)
@@ -89,7 +108,7 @@ def to_pte(graph: Graph, delegate: str) -> bytes:
         values=[Record(value=_tensor(x, at, dynamic)) for x, at in zip(metas, offsets)],
         chains=[Record(steps=[Record(value=call)], **ends)],
         operators=[],
-        delegates=[Record(id=_WRITERS[delegate][0], blob=Record(index=0), specs=[])],
+        delegates=[Record(id=_WRITERS[delegate][0], blob=Record(index=0), specs=specs)],
         # Arena 0 is reserved.
         arena_sizes=[0, total],
         **ends,

@@ -7,26 +7,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from texeltwin.formats.executorch.blob import BlobWriter, expressible, number_as_tensor
+from texeltwin.formats.executorch import partition_vulkan
+from texeltwin.formats.executorch.blob import BlobWriter, expressible, is_dynamic, number_as_tensor
 from texeltwin.formats.executorch.flat import Record
 from texeltwin.formats.executorch.schemas import VULKAN, VULKAN_DTYPE, VULKAN_MAGIC
 from texeltwin.formats.executorch.vulkan import PREPACK
-from texeltwin.reference.dtypes import Array, dtype_of
+from texeltwin.reference.dtypes import FLOATS, Array, dtype_of
 from texeltwin.reference.graph import Graph, Node, Placement, Sym
+from texeltwin.reference.inputs import Input, IntInput
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, PACKED_DIMS
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops.sampling import GRID_MODES, GRID_PADDINGS
 
 _OPEN_END = 2**63 - 1
+# How a caller passes a symbolic integer, since the runtime takes no plain one that varies.
+INTEGER = Meta((1,), "int32")
+_PRODUCTS_AND_NORMS = (
+    "mm bmm addmm linear convolution native_layer_norm _native_batch_norm_legit_no_training"
+)
+# These pack their own constants, but for the argument at this position.
+_PREPACKING = {f"aten.{name}.default": 0 for name in _PRODUCTS_AND_NORMS.split()}
+_PREPACKING |= {"aten.embedding.default": 1, "et_vk.rms_norm.default": 0}
 
 
 class _Value(NamedTuple):
-    """An operand. With `raw`, a constant stays on the host, for its op to pack as it likes."""
-
     name: str
     meta: Any
     data: Array | None
-    raw: bool = False
 
 
 class _Call(NamedTuple):
@@ -38,11 +45,6 @@ class _Call(NamedTuple):
 
 def _aten(name: str, *arguments: Any, results: Sequence[Meta | None] = ()) -> _Call:
     return _Call(f"aten.{name}" if "." in name else f"aten.{name}.default", arguments, results)
-
-
-def _raw(x: _Value | None) -> _Value | None:
-    expressible(x is None or x.data is not None, "a weight that is not a constant")
-    return x and x._replace(raw=True)
 
 
 def _is_tensor(x: Any) -> bool:
@@ -69,8 +71,18 @@ def _clamp(n: Any) -> _Call:
     return _aten("clamp", _tensor(n, n.x[0]), *(None if x == end else x for x, end in ends))
 
 
+def _by_number(n: Any) -> bool:
+    return _is_tensor(n.x[0]) and not isinstance(n.x[1], _Value)
+
+
+def _pow(n: Any) -> _Call:
+    if _by_number(n) and n.working in FLOATS:
+        return _aten("pow.Tensor_Scalar", *n.x)
+    return _binary("pow.Tensor_Tensor")(n)
+
+
 def _compare(n: Any) -> _Call:
-    if _is_tensor(n.x[0]) and not isinstance(n.x[1], _Value):
+    if _by_number(n):
         return _aten(f"{n.op}.Scalar", *n.x)
     expressible(n.op != "ne", "two tensors")
     return _binary(f"{n.op}.Tensor")(n)
@@ -80,12 +92,12 @@ def _matmul(n: Any) -> _Call:
     a, b, bias = n.x
     ranks = len(a.meta.shape), len(b.meta.shape)
     if ranks == (2, 2) and bias:
-        return _aten("addmm", bias, a, b._replace(raw=True), 1, n.alpha)
+        return _aten("addmm", bias, a, b, 1, n.alpha)
     expressible(n.alpha == 1, "a scale without a bias")
     if ranks == (2, 2):
-        return _aten("mm", a, b._replace(raw=True))
+        return _aten("mm", a, b)
     if ranks[1] == 2 and b.data is not None:
-        return _aten("linear", a, b._replace(data=b.data.T, raw=True), _raw(bias))
+        return _aten("linear", a, b._replace(data=b.data.T), bias)
     batched = ranks == (3, 3) and a.meta.shape[0] == b.meta.shape[0]
     expressible(batched and not bias, "batches that broadcast, or that have a bias")
     return _aten("bmm", a, b)
@@ -93,7 +105,7 @@ def _matmul(n: Any) -> _Call:
 
 def _convolution(n: Any) -> _Call:
     attrs = n.stride, n.padding, n.dilation, n.transposed, n.output_padding, n.groups
-    return _aten("convolution", n.x[0], _raw(n.x[1]), _raw(n.x[2]), *attrs)
+    return _aten("convolution", *n.x, *attrs)
 
 
 def _max_pool(n: Any) -> _Call:
@@ -107,18 +119,18 @@ def _layer_norm(n: Any) -> _Call:
     x, weight, bias = n.x
     shape = n.result.shape[: -n.rank]
     statistic = Meta(shape + (1,) * n.rank, n.working)
-    arguments = x, n.result.shape[-n.rank :], _raw(weight), _raw(bias), n.eps
+    arguments = x, n.result.shape[-n.rank :], weight, bias, n.eps
     return _aten("native_layer_norm", *arguments, results=[None, statistic, statistic])
 
 
 def _batch_norm(n: Any) -> _Call:
-    arguments, unused = [n.x[0], *map(_raw, n.x[1:]), 0.1, n.eps], Meta((0,), n.working)
+    arguments, unused = [*n.x, 0.1, n.eps], Meta((0,), n.working)
     return _aten("_native_batch_norm_legit_no_training", *arguments, results=[None, unused, unused])
 
 
 def _rms_norm(n: Any) -> _Call:
-    expressible(n.rank == 1 and n.x[1] and not any(n.x[2:]), "more than a weight on one dim")
-    return _Call("et_vk.rms_norm.default", [n.x[0], _raw(n.x[1]), n.eps])
+    expressible(n.rank == 1 and n.x[1], "several dims, or no weight")
+    return _Call("et_vk.rms_norm.default", [*n.x, n.eps])
 
 
 def _reduce(name: str, *rest: Any) -> Callable[[Any], _Call]:
@@ -136,7 +148,7 @@ def _var(n: Any) -> _Call:
 
 def _adaptive_avg_pool(n: Any) -> _Call:
     expressible(n.size == (1, 1), "a size other than 1 by 1")
-    return _aten("mean.dim", *n.x, [-2, -1], True, None)
+    return _aten("mean.dim", *n.x, [-1, -2], True, None)
 
 
 def _index_select(n: Any) -> _Call:
@@ -146,7 +158,7 @@ def _index_select(n: Any) -> _Call:
     if len(index.meta.shape) == 1:
         return _aten("index_select", x, n.dim, index)
     expressible(n.dim == 0 and len(x.meta.shape) == 2, "an index of several dims, but no table")
-    return _aten("embedding", x._replace(raw=True), index, -1, False, False)
+    return _aten("embedding", x, index, -1, False, False)
 
 
 def _upsample(n: Any) -> _Call:
@@ -194,7 +206,7 @@ _CALLS: dict[str, Callable[[Any], _Call]] = {
     "clamp": _clamp,
     "floor_divide": _binary("div.Tensor_mode", "floor"),
     "div_trunc": _binary("div.Tensor_mode", "trunc"),
-    "pow": _binary("pow.Tensor_Tensor"),
+    "pow": _pow,
     "minimum": _binary("minimum"),
     "where": _binary("where.self"),
     "cast": lambda n: _aten("_to_copy", *n.x, *_FACTORY, False, None),
@@ -238,11 +250,19 @@ _KINDS = {bool: "Bool", int: "Int", float: "Double"}
 
 
 class VulkanWriter:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._blob = graph, BlobWriter()
+    def __init__(self, graph: Graph, as_exporter: bool) -> None:
+        self._graph, self._blob, self._as_exporter = graph, BlobWriter(), as_exporter
         self._values: list[Record] = []
         self._calls: list[Record] = []
         self._ids: dict[str, int] = {}
+        self._inputs = [self._input(x) for x in graph.inputs]
+
+    def _input(self, x: Input | IntInput) -> int:
+        if isinstance(x, Input):
+            return self._id(x.name)
+        holder, zero = self._tensor(INTEGER), self._argument(0)
+        self._emit(partition_vulkan.READ_INTEGER, [holder, zero, zero], self._id(x.name))
+        return holder
 
     def _new(self, kind: str, **fields: Any) -> int:
         self._values.append(Record(value=Record(kind=kind, **fields)))
@@ -263,6 +283,8 @@ class VulkanWriter:
         )
 
     def _constant(self, array: Array) -> int:
+        if self._as_exporter and array.dtype == np.int64:
+            array = array.astype(np.int32)
         # ExecuTorch's Python parser needs the key, though XNNPACK's runtime would look it up.
         index = self._blob.add(array, key="")
         return self._tensor(Meta(array.shape, dtype_of(array)), constant=index)
@@ -277,14 +299,15 @@ class VulkanWriter:
             is_tensor = isinstance(meta, Meta)
             if not is_tensor:
                 expressible(abs(meta) < 2**31, "a symbolic integer past 32 bits")
-            index = self._tensor(meta, place) if is_tensor else self._new("SymInt", value=meta)
+            index = self._tensor(meta, place) if is_tensor else self._new("SymInt", value=0)
             if name in self._graph.constants:
                 self._emit(PREPACK, [self._constant(self._graph.constants[name])], index)
             self._ids[name] = index
         return self._ids[name]
 
-    def _argument(self, x: Any) -> int:
-        if isinstance(x, _Value) and x.raw and x.data is not None:
+    def _argument(self, x: Any, raw: bool = False) -> int:
+        """With `raw`, a constant stays on the host, for its op to pack as it likes."""
+        if raw and isinstance(x, _Value) and x.data is not None:
             return self._constant(x.data)
         if isinstance(x, _Value | Sym):
             return self._id(x.name)
@@ -310,7 +333,13 @@ class VulkanWriter:
         call = _CALLS[node.op](
             SimpleNamespace(op=node.op, x=operands, working=working, result=result, **node.attrs)
         )
-        arguments, index = [self._argument(x) for x in call.arguments], self._id(node.output)
+        if self._as_exporter:
+            partition_vulkan.check(node, metas)
+        arguments = [
+            self._argument(x, raw=i != _PREPACKING.get(call.name, i))
+            for i, x in enumerate(call.arguments)
+        ]
+        index = self._id(node.output)
         if call.results:
             place = self._graph.placements.get(node.output)
             members = [self._tensor(meta, place) if meta else index for meta in call.results]
@@ -318,11 +347,14 @@ class VulkanWriter:
         self._emit(call.name, arguments, index)
 
     def finish(self) -> bytes:
+        outputs = [self._id(name) for name in self._graph.outputs]
+        if self._as_exporter:
+            partition_vulkan.lower(self._values, self._calls, outputs, is_dynamic(self._graph))
         return self._blob.wrap(
             VULKAN_MAGIC,
             VULKAN,
-            inputs=[self._id(x.name) for x in self._graph.inputs],
-            outputs=[self._id(name) for name in self._graph.outputs],
+            inputs=self._inputs,
+            outputs=outputs,
             calls=self._calls,
             values=self._values,
             shaders=[],

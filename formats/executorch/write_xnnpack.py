@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from texeltwin.formats.executorch import schemas
-from texeltwin.formats.executorch.blob import BlobWriter, expressible, number_as_tensor
+from texeltwin.formats.executorch import partition_xnnpack, schemas
+from texeltwin.formats.executorch.blob import BlobWriter, expressible, is_dynamic, number_as_tensor
 from texeltwin.formats.executorch.flat import Record
 from texeltwin.formats.executorch.schemas import TO_NCHW, TO_NHWC, XNN_NONE
 from texeltwin.reference.dtypes import FLOATS, Array, Shape, dtype_of
 from texeltwin.reference.graph import Graph, Node
-from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.op import Meta
 
 _MAX_RANK, _MAX_PIECES = 6, 5
@@ -38,14 +37,13 @@ def _permuted(shape: Shape, order: Sequence[int]) -> Shape:
 class XnnpackWriter:
     """Each `_op_NAME` takes a node and its attributes, and gives the tensor of its result."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, as_exporter: bool) -> None:
         self._graph, self._metas, self._blob = graph, graph.bounds, BlobWriter()
         self._blob.add(np.empty(0))  # Constant 0 means none.
         self._values: list[Record] = []
         self._nodes: list[Record] = []
         self._tensors: dict[str, _Tensor] = {}
-        dims = (dim for x in graph.inputs if isinstance(x, Input) for dim in x.dims)
-        self._dynamic = any(isinstance(dim, Dim) for dim in dims)
+        self._dynamic, self._as_exporter = is_dynamic(graph), as_exporter
 
     def _new(self, shape: Shape, dtype: str, constant: int = 0) -> _Tensor:
         expressible(dtype in FLOATS, f"a tensor of {dtype}")
@@ -150,8 +148,8 @@ class XnnpackWriter:
                 fused, bias = bias, None
             else:
                 fused = None
-            fields = {"weight": self._constant(weight.T), "bias": self._bias(fused, weight.dtype)}
-            out = self._simple("FullyConnected", node, **fields)
+            fields = {"weight": self._constant(weight), "bias": self._bias(fused, weight.dtype)}
+            out = self._simple("FullyConnected", node, flags=schemas.XNN_TRANSPOSED, **fields)
         else:
             out = self._simple("BatchMatrixMultiply", node, y=self._operand(node, 1))
         return out if bias is None else self._emit("Add", result, x=out, y=self._operand(node, 2))
@@ -185,7 +183,7 @@ class XnnpackWriter:
 
     def _op_max_pool2d(self, node: Node, ceil_mode: bool, **window: Shape) -> _Tensor:
         expressible(not ceil_mode, "ceil mode")
-        return self._image("MaxPooling2d", node, **_window(**window))
+        return self._image("MaxPooling2d", node, flags=schemas.XNN_KEEP_DIMS, **_window(**window))
 
     def _op_avg_pool2d(
         self, node: Node, ceil_mode: bool, count_include_pad: bool, divisor: Any, **window: Shape
@@ -194,7 +192,9 @@ class XnnpackWriter:
         expressible(
             not (ceil_mode or divisor or counts_padding), "a count other than of its inputs"
         )
-        return self._image("AvgPooling2d", node, **_window(**window, dilation=(0, 0)))
+        return self._image(
+            "AvgPooling2d", node, flags=schemas.XNN_KEEP_DIMS, **_window(**window, dilation=(0, 0))
+        )
 
     def _op_mean(self, node: Node, dims: Shape, keepdim: bool, **_: Any) -> _Tensor:
         expressible(keepdim and set(dims) == {2, 3}, "any but that of each image, with keepdim")
@@ -247,6 +247,8 @@ class XnnpackWriter:
 
     def add(self, node: Node) -> None:
         expressible(not node.symbols, "a symbolic integer")
+        if self._as_exporter:
+            partition_xnnpack.check(self._graph, node)
         if node.op in _KINDS:
             second = {"y": self._operand(node, 1)} if len(node.inputs) == 2 else {}
             self._tensors[node.output] = self._simple(_KINDS[node.op], node, **second)
