@@ -53,7 +53,7 @@ class Finding:
         # A node's copies and prepacks come and go with its layout.
         files = [word for word in self.shader.split() if word.endswith(".comp")]
         main = [x for x in files if x not in ("copy.comp", "conv_prepack.comp")] or files
-        return " ".join(filter(None, (self.symptom, self.op, *main[-1:])))
+        return " ".join(filter(None, (self.symptom, self.op, *main[-1:], self._needs)))
 
     def __str__(self) -> str:
         shader = self.shader and f"in {self.shader}"

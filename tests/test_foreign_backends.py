@@ -57,10 +57,32 @@ def fuzzed(backend, out, **options):
 def test_a_campaign_blames_the_guilty_node_and_not_the_output(tiny, tmp_path):
     results = fuzzed("tiny_runtime:Faulty", tmp_path, examples=300, shrink_seconds=0.5)
     assert (results.tally.graphs, results.tally.unsupported) == (300, 0)
-    assert list(results.findings) == ["wrong value relu"]
-    case = load_case(results.findings["wrong value relu"].path)
+    assert list(results.findings) == ["wrong value relu with NaN"]
+    case = load_case(results.findings["wrong value relu with NaN"].path)
     assert [node.op for node in case.graph.nodes] == ["relu"]
     assert np.size(case.steps[0][0]) == 1
+
+
+class ThreeFaults(ReferenceBackend):
+    """Two are in one op, and the third is in several."""
+
+    support = tt.Support(["abs", "neg", "flip"], ["float32"], state=False, empty=False)
+
+    def compile(self, graph, options):
+        if any(x.op != "flip" and not graph.bounds[x.output].shape for x in graph.nodes):
+            raise RuntimeError(f"{graph.outputs[0]} has no dims")
+        program = super().compile(graph, options)
+        if graph.nodes[-1].op == "flip" and graph.outputs == (graph.nodes[-1].output,):
+            run = program.run
+            program.run = lambda given: [np.nan_to_num(x) for x in run(given)]
+        return program
+
+
+def test_faults_of_one_op_are_told_apart_and_one_fault_of_many_ops_is_not(tmp_path):
+    results = fuzzed(f"{__name__}:ThreeFaults", tmp_path, examples=600, shrink_seconds=0.5)
+    raised, *wrong = sorted(results.findings)
+    assert "has no dims" in raised
+    assert wrong == ["wrong value flip with NaN", "wrong value flip with infinity"]
 
 
 class Fragile(ReferenceBackend):
