@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import texeltwin.fuzz.ops  # noqa: F401  Fills the registry.
 from texeltwin.backends.support import Support
 from texeltwin.formats.case import Case
+from texeltwin.fuzz.doubling import doubled
 from texeltwin.fuzz.sketch import GROWERS, MAX_NODES, WEIGHTS, Size, Sketch
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.graph import Graph, Placement, State
@@ -121,6 +122,8 @@ def _options(sketch: Sketch) -> Options:
         limits["buffer_bytes"] = max(
             math.prod(x.shape) * (2 if x.dtype == "float16" else 4) for x in tensors
         )
+    if all(x.dtype != "int64" for x in tensors) and sketch.chance(20):
+        limits["int64"] = 0
     specialized: tuple[str, ...] = ()
     if sketch.chance(1.2):
         specialized = (sketch.pick([x.name for x in sketch.values]),)
@@ -186,4 +189,5 @@ def draw_case(
     case = _finish(sketch, state, layouts)
     if isinstance(sketch, _Within) and not sketch.suits(case.graph):
         reject()
-    return case
+    is_short = 2 * len(sketch.nodes) <= MAX_NODES
+    return doubled(case) if not support and is_short and sketch.chance(3) else case

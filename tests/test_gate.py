@@ -68,11 +68,15 @@ def test_grades(project):
         (right, None, "passed"),
         (wrong, None, "failed"),
         (wrong, {}, "known"),
-        (wrong, {"cause": "wrong value relu", "backend": FAULTY, "device": "TINY"}, "known"),
+        (
+            wrong,
+            {"cause": "wrong value relu with NaN", "backend": FAULTY, "device": "TINY"},
+            "known",
+        ),
         (wrong, {"cause": "crashed relu"}, "failed"),
         (wrong, {"backend": "vulkan"}, "failed"),
         (wrong, {"device": "NVIDIA"}, "failed"),
-        (wrong, {"case": str(right), "cause": "wrong value relu"}, "failed"),
+        (wrong, {"case": str(right), "cause": "wrong value relu with NaN"}, "failed"),
         (right, {}, "fixed"),
         (right, {"device": "NVIDIA"}, "passed"),
         (right, {"intermittent": True}, "passed"),
@@ -89,14 +93,16 @@ def test_grades(project):
 
 def test_the_manuals_job_passes(project, capsys):
     commands = re.findall(r"run: texeltwin (.*)", EXAMPLES["yaml"])
-    for command, known in zip(commands, ["relu-of-nan.case", "wrong value relu"], strict=True):
+    for command, known in zip(
+        commands, ["relu-of-nan.case", "wrong value relu with NaN"], strict=True
+    ):
         command = command.replace("$GITHUB_STEP_SUMMARY", "summary.md").replace("auto", "1")
         assert run_here(*shlex.split(command)) == 0
         summary = Path("summary.md").read_text()
         assert ": passed\n\n- On a tiny runtime\n" in summary
         assert f"{known} | Our max drops NaN |" in summary
     assert marks("reports/replay.xml") == {"relu-of-nan": "skipped", "relu-of-one": ""}
-    assert marks("reports/fuzz.xml") == {"wrong value relu": "skipped", "campaign": ""}
+    assert marks("reports/fuzz.xml") == {"wrong value relu with NaN": "skipped", "campaign": ""}
     assert "a tiny runtime" in Path("reports/fuzz.html").read_text()
     assert "0 findings, 1 known" in capsys.readouterr().out
     assert not Path("findings").exists()
@@ -115,12 +121,12 @@ def test_a_known_failure_that_passes_fails_the_gate(project):
     assert json.loads(Path("r.json").read_text())["fixed"] == ["cases/relu-of-nan.case"]
 
 
-@pytest.mark.parametrize("instead", ["", 'cause = "wrong value relu"\ndevice = "NVIDIA"'])
+@pytest.mark.parametrize("instead", ["", 'cause = "wrong value relu with NaN"\ndevice = "NVIDIA"'])
 def test_a_campaign_is_excused_only_a_cause_that_is_known_on_its_device(project, instead):
-    edit_settings('cause = "wrong value relu"', instead)
+    edit_settings('cause = "wrong value relu with NaN"', instead)
     options = ["--seed=1", "--examples=500", "--max-findings=1", "--shrink-seconds=0"]
     assert run_here("fuzz", *options, "--junit=r.xml") == 1
-    assert marks("r.xml") == {"wrong value relu": "failure"}
+    assert marks("r.xml") == {"wrong value relu with NaN": "failure"}
 
 
 @pytest.mark.parametrize("command", ["replay", "fuzz"])
@@ -195,7 +201,12 @@ def test_pytest_collects_cases_under_xdist(project):
         text=True,
     )
     assert "3 failed, 1 passed, 1 xfailed" in done.stdout, done.stdout
-    for words in ("cause: wrong value relu", "known failures: old", "damaged", "on a tiny runtime"):
+    for words in (
+        "cause: wrong value relu with NaN",
+        "known failures: old",
+        "damaged",
+        "on a tiny runtime",
+    ):
         assert words in done.stdout
 
 

@@ -25,7 +25,7 @@ class _Axis(NamedTuple):
 
 def _axis(sketch: Sketch, least: int, kernel: int, transposed: bool) -> _Axis:
     """Each attribute by itself, then only as much padding more or less as the input needs."""
-    stride, dilation = sketch.pick((1, 1, 1, 2, 2, 3)), sketch.pick((1, 1, 1, 1, 2, 3))
+    stride, dilation = sketch.pick((1, 1, 1, 1, 2, 2, 3, 4)), sketch.pick((1, 1, 1, 1, 2, 3))
     padding, reach = sketch.pick((0, 1, 0, 1, 2, 3)), span(kernel, dilation)
     if not transposed:
         return _Axis(kernel, stride, max(padding, -((least - reach) // 2)), dilation, 0)
