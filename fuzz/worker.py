@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import gc
 import os
 import signal
 import socket
@@ -219,4 +220,5 @@ def serve(answer: Callable[[Any, Backend, Connection], object]) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # Cases make few cycles, and the search for them is costly.
     serve(lambda case, backend, _: judge(case, backend))
