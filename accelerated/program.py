@@ -4,12 +4,13 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from texeltwin.accelerated.binding import Batch, Binder
-from texeltwin.accelerated.commands import Bound, Commands, Queue
+from texeltwin.accelerated.commands import POISON, Bound, Commands, Queue
 from texeltwin.accelerated.descriptors import DescriptorSets
 from texeltwin.accelerated.memory import Buffer, Heap, Resource, Use
 from texeltwin.accelerated.observe import observe
@@ -74,6 +75,8 @@ class VulkanProgram:
         self._cleanup.callback(_close_all, self._plans)
         self._last: Plan | None = None
         self._stored: list[Stage] = []
+        # The constants whose upload read outside a tensor.
+        self._strayed: set[str] = set()
         # The schedule at the bounds, for a first run that turns out to be there too.
         self._unrecorded: Schedule | None = None
         names = [x.name for x in graph.inputs]
@@ -138,15 +141,20 @@ class VulkanProgram:
                 closing(Heap(self._binder.device, Use.UPLOAD, [params, poison, *staging]))
             )
             params.mapped[: batch.params.size] = batch.params
+            for buffer in staging if self._poison else ():
+                buffer.mapped[:] = POISON
             for upload in uploads:
                 upload.staging.mapped()[...] = upload.array
             commands = stack.enter_context(closing(Commands(self._queue, transfers=True)))
             commands.discard(targets)
             if self._poison:
                 commands.poison(poison, targets)
-            for bound in batch.bind(params, sets):
+            for bound in (every := batch.bind(params, sets)):
                 commands.dispatch(bound)
             commands.run()
+            for stage, own in _by_stage([x.stage for x in uploads], iter(every)):
+                if any(bound.stray_read for bound in own):
+                    self._strayed.add(stage.name)
 
     def _record(self, schedule: Schedule) -> Plan:
         batch = self._batch(schedule)
@@ -215,7 +223,8 @@ class VulkanProgram:
             self._upload(self._scheduler.state_uploads)
 
     def prepacked(self) -> Iterator[Observation]:
-        return observe(self._queue, [(stage, ()) for stage in self._stored], (), self._poison)
+        for seen in observe(self._queue, [(x, ()) for x in self._stored], (), self._poison):
+            yield replace(seen, stray_read=True) if seen.name in self._strayed else seen
 
     def observe(self, arguments: Arguments) -> Iterator[Observation]:
         plan = self._load(arguments)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
+from texeltwin.accelerated.commands import POISON
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.memory import (
@@ -160,6 +161,8 @@ class Slots:
         self.heaps[Use.DEVICE] = Heap(self._device, Use.DEVICE, list(self.shared), self._lifetimes)
         for use, buffers in self._mapped.items():
             self.heaps[use] = Heap(self._device, use, list(buffers.values()))
+            for buffer in buffers.values() if self._guards else ():
+                buffer.mapped[:] = POISON
         self.stale = False
 
     def close(self) -> None:

@@ -10,8 +10,8 @@ from texeltwin.reference.graph import Placement
 
 @dataclass(frozen=True)
 class Finding:
-    # wrong value, wrong shape, wrong layout, stray write, missing barrier, over limit, validation,
-    # raised, crashed, hung or device lost.
+    # wrong value, wrong shape, wrong layout, stray write, stray read, missing barrier, over limit,
+    # validation, raised, crashed, hung or device lost.
     kind: str
     message: str
     op: str = ""

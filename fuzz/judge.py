@@ -125,6 +125,10 @@ class _Trial:
     def _check_memory(self, seen: Observation, op: str, expected: Array) -> None:
         """Bit for bit, padding included."""
         self._check_guards(seen, op)
+        self._compare_bits(seen, op, expected)
+        self._check_reads(seen, op)
+
+    def _compare_bits(self, seen: Observation, op: str, expected: Array) -> None:
         got, layout = seen.memory, seen.layout
         self.tally.elements += got.size
         if got.tobytes() == expected.tobytes():
