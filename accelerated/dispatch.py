@@ -93,11 +93,14 @@ def space(sizes: Shape, order: Sequence[int], lane_dim: int | None = None) -> Sh
     return (*index(divisors, 1), *index([count or 1 for count in counts], 1), total)
 
 
-_UNITS = [tuple(int(axis == i) for i in range(MAX_RANK)) for axis in range(MAX_RANK)]
+_UNITS = [tuple(int(axis == i) for i in range(MAX_RANK)) for axis in range(MAX_RANK + 1)]
 
 
 def unit(dim: int) -> Shape:
-    """The Index that is 1 at `dim`, counted from the end."""
+    """The Index that is 1 at `dim`, counted from the end.
+
+    A texture's lanes may lie just beyond its rank. Beyond the last dim of all, that Index is 0.
+    """
     return _UNITS[-1 - dim]
 
 

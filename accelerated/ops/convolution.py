@@ -176,7 +176,7 @@ class _Phase(NamedTuple):
     dilation: int
 
 
-def _phases(window: dict[str, Any], axis: int, size: int) -> Iterator[_Phase]:
+def _phases(window: dict[str, Any], axis: int, size: int, transposed: bool) -> Iterator[_Phase]:
     """Outputs that are `spacing` apart meet pixels with the same taps, and gaps with the rest.
 
     Leaving those out saves their work, and keeps an infinite weight from making a NaN of a gap.
@@ -184,20 +184,25 @@ def _phases(window: dict[str, Any], axis: int, size: int) -> Iterator[_Phase]:
     names = ("kernel", "padding", "dilation", "spacing")
     kernel, padding, dilation, spacing = (window[name][axis] for name in names)
     common = math.gcd(spacing, dilation)
-    for start in range(min(spacing, size)):
+    # Output padding can add outputs that no tap reaches.
+    reached = min(size, (window["size"][axis] - 1) * spacing + padding + 1) if transposed else size
+    for start in range(min(spacing, reached)):
         corner = start - padding
         first = next((k for k in range(kernel) if (corner + k * dilation) % spacing == 0), kernel)
         yield _Phase(
-            range(start, size, spacing),
+            range(start, reached, spacing),
             range(first, kernel, spacing // common),
             -(corner + first * dilation) // spacing,
             dilation // common,
         )
+    if reached < size:
+        yield _Phase(range(max(reached, 0), size), range(0), 0, 1)
 
 
 def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
     window, results = conv.window(x), {"y": y, **after.tensors}
-    for across, down in itertools.product(*(_phases(window, i, y.sizes[3 - i]) for i in (0, 1))):
+    phases = (_phases(window, i, y.sizes[3 - i], conv.transposed) for i in (0, 1))
+    for across, down in itertools.product(*phases):
         tensors, taps = results, weight
         if conv.transposed:
             tensors = {
