@@ -146,7 +146,7 @@ def test_progress_is_live_only_on_a_terminal_outside_ci(ci, is_live, tmp_path, m
     monkeypatch.setattr("sys.stdout", screen)
     monkeypatch.setattr("os.environ", {"CI": ci, "TERM": "xterm"})
     results, progress = Results(Campaign(7), tmp_path), Progress()
-    with progress.live():
+    with progress.live:
         for seconds in (1, 11, 12):
             results.receive({"device": "[a] card", "tally": {"graphs": 5}})
             results.stop(seconds)

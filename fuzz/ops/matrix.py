@@ -2,24 +2,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from texeltwin.accelerated.fusion import ACTIVATIONS
 from texeltwin.fuzz.data import Random
 from texeltwin.fuzz.ops.normalization import add_batch_norm
 from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
 from texeltwin.reference.dtypes import FLOATS, Array, Shape
 from texeltwin.reference.ops.elementwise import ARITIES
 
-_ACTIVATIONS = (
-    "relu",
-    "clamp",
-    "clamp",
-    "leaky_relu",
-    "sigmoid",
-    "silu",
-    "hardswish",
-    "hardsigmoid",
-    "gelu",
-    "gelu_tanh",
-)
+# Each that our twin fuses, and clamp twice, since it has operands.
+_ACTIVATIONS = (*ACTIVATIONS, "clamp")
 
 
 def with_followers(sketch: Sketch, x: Value, normalizable: bool = False) -> Value:

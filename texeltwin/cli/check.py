@@ -1,6 +1,4 @@
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,26 +31,6 @@ from texeltwin.cli.model import (
 
 if TYPE_CHECKING:
     from texeltwin.fuzz.check_report import Report
-
-_PLAIN_LINE_SECONDS = 5
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str, float], None]]:
-    """One live line on a terminal, and a plain line now and then in a log."""
-    from rich.console import Console
-
-    console, due = Console(stderr=True, highlight=False), time.monotonic() + _PLAIN_LINE_SECONDS
-
-    def show(activity: str, share: float) -> None:
-        nonlocal due
-        live.update(line := f"{activity}: {share:.0%}")
-        if not console.is_terminal and time.monotonic() >= due:
-            console.print(line)
-            due = time.monotonic() + _PLAIN_LINE_SECONDS
-
-    with console.status("opening the device") as live:
-        yield show
 
 
 def _print_nodes(report: "Report") -> None:
@@ -121,6 +99,7 @@ def check(
 ) -> None:
     """Find the first node of a model that goes wrong."""
     from texeltwin.backends.registry import Target
+    from texeltwin.cli.progress import Line
     from texeltwin.fuzz.check import check_runs
     from texeltwin.fuzz.results import replay_command
 
@@ -128,7 +107,12 @@ def check(
     require_writable(json, html)
     options = layout_options(storage, packed)
     graph, given = open_model(model, method, weights, inputs)
-    with _progress() as progress:
+    line = Line(stderr=True)
+
+    def progress(activity: str, share: float) -> None:
+        line.show(f"{activity}: {share:.0%}", time.monotonic() - started)
+
+    with line.live:
         report = check_runs(graph, given, target, options, precision, out, timeout, progress)
     seconds, tally = time.monotonic() - started, report.tally
     print(f"Checked {model} on {report.device}")

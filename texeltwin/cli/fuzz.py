@@ -193,7 +193,7 @@ def fuzz(
     for number in (signal.SIGINT, signal.SIGTERM):  # CI ends a job that runs over with either.
         signal.signal(number, lambda *_: campaign.interrupt(results))
     try:
-        with progress.live():
+        with progress.live:
             campaign.run(results, gateways, progress)
         results.finish()
         require(results.tally.graphs or results.interrupted, "no graph was checked")

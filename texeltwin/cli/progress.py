@@ -1,20 +1,22 @@
-"""What a campaign prints while it runs."""
+"""What a long command prints while it runs."""
 
 import os
-from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from texeltwin.fuzz.results import Results
+if TYPE_CHECKING:
+    from texeltwin.fuzz.results import Results
 
 _PLAIN_LINE_SECONDS = 10.0
 
 
-class Progress:
+class Line:
     """One live line on a terminal, and a plain line now and then in a log."""
 
-    def __init__(self) -> None:
-        self._console = Console(
+    def __init__(self, stderr: bool = False) -> None:
+        self.console = Console(
+            stderr=stderr,
             highlight=False,
             markup=False,
             emoji=False,
@@ -22,15 +24,24 @@ class Progress:
             # Some CI systems lend a terminal, and log every frame that is drawn on it.
             force_terminal=False if os.environ.get("CI") else None,
         )
-        self._status = self._console.status("starting")
-        self._devices = self._findings = self._lost = 0
-        self._next_line = _PLAIN_LINE_SECONDS
+        # It shows while this context manager is open.
+        self.live = self.console.status("starting")
+        self._due = _PLAIN_LINE_SECONDS
 
-    def live(self) -> AbstractContextManager[object]:
-        return self._status
+    def show(self, text: str, seconds: float) -> None:
+        self.live.update(text)
+        if not self.console.is_interactive and seconds >= self._due:
+            self.console.print(text)
+            self._due = seconds + _PLAIN_LINE_SECONDS
 
-    def __call__(self, results: Results) -> None:
-        clock, say = f"{results.seconds:5.1f} s ", self._console.print
+
+class Progress(Line):
+    """A campaign's line, below its news."""
+
+    _devices = _findings = _lost = 0
+
+    def __call__(self, results: "Results") -> None:
+        clock, say = f"{results.seconds:5.1f} s ", self.console.print
         for device in results.devices[self._devices :]:
             say(f"Fuzzing {device} with seed {results.campaign.seed}")
         for cause in list(results.findings)[self._findings :]:
@@ -39,8 +50,6 @@ class Progress:
             say(clock, f"lost the worker on {gateway}")
         self._devices, self._findings = len(results.devices), len(results.findings)
         self._lost = len(results.lost)
-        line = f"{clock} {results.tally.graphs} graphs, {self._findings} findings"
-        self._status.update(line)
-        if not self._console.is_interactive and results.seconds >= self._next_line:
-            say(line)
-            self._next_line = results.seconds + _PLAIN_LINE_SECONDS
+        self.show(
+            f"{clock} {results.tally.graphs} graphs, {self._findings} findings", results.seconds
+        )
