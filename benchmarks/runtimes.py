@@ -10,11 +10,15 @@ import numpy as np
 import torch
 
 
-def texeltwin(module, x, precision):
+def texeltwin(module, x, precision, backend="vulkan"):
     import texeltwin as tt
 
-    model = tt.compile(tt.from_torch(module, (x,)), precision=precision)
+    model = tt.compile(tt.from_torch(module, (x,)), backend, precision=precision)
     return lambda array: model(array)[0]
+
+
+def reference(module, x, precision):
+    return texeltwin(module, x, precision, "reference")
 
 
 def ncnn(module, x, precision):
@@ -101,4 +105,4 @@ def cuda_graph(module, x, precision):
     return call
 
 
-RUNTIMES = {f.__name__: f for f in (texeltwin, ncnn, onnxruntime_webgpu, cuda_graph)}
+RUNTIMES = {f.__name__: f for f in (texeltwin, reference, ncnn, onnxruntime_webgpu, cuda_graph)}
