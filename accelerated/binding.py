@@ -55,8 +55,8 @@ class Binder:
         self.limits, self.checked = limits, checked
         self.page_bytes = 1 << max(limits.buffer_bytes, ALIGNMENT).bit_length() - 1
         self._constants: dict[object, tuple[int | None, ...]] = {}
-        # Which words are constants, for a quick check that none of them has changed.
-        self._masks: dict[object, list[bool]] = {}
+        # Which words are constants, and those alone, for a quick check that none has changed.
+        self._checks: dict[object, tuple[list[bool], list[int]]] = {}
 
     def learn(self, dispatch: Dispatch) -> None:
         """Keep as constants only the words that have had one value at every shape so far."""
@@ -65,12 +65,13 @@ class Binder:
         if known is None:
             floats = set(_float_words(dispatch))
             known = tuple(None if i in floats else int(word) for i, word in enumerate(words))
-        elif list(compress(words, self._masks[key])) == list(compress(known, self._masks[key])):
+        elif list(compress(words, self._checks[key][0])) == self._checks[key][1]:
             return
         self._constants[key] = tuple(
             [old if old == word else None for old, word in zip(known, words)]
         )
-        self._masks[key] = [word is not None for word in self._constants[key]]
+        mask = [word is not None for word in self._constants[key]]
+        self._checks[key] = (mask, list(compress(words, mask)))
 
     def kernel(self, dispatch: Dispatch) -> Kernel:
         ports = []
