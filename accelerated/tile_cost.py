@@ -23,7 +23,7 @@ _WEIGHTS = {
     ),
 }  # fmt: skip
 # A large tile takes a CPU long to compile, which a small product would never earn back.
-_COMPILING = 75
+_COMPILING = 45
 _THREADS, _REGISTERS, _SHARED_BYTES = 2048, 65536, 200_000
 
 

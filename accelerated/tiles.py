@@ -141,7 +141,7 @@ def plain_tiles(
 ) -> tuple[Tile, ...]:
     shapes = [(4, 1), (8, 1), (4, 2), (8, 2)] + ([] if staged else [(1, 1), (2, 1)])
     if specialized and not staged:
-        shapes += [(7, 4), (14, 4)]
+        shapes += [(14, 4), (17, 4)]
     tiles = (
         Tile(*shape, workgroup // (across * slices), across, slices, turns)
         for workgroup in sorted({min(invocations, size) for size in (128, 256)})

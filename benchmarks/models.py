@@ -6,6 +6,7 @@ Each pair of model and runtime gets a process. They all prepare at once, and the
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 
@@ -32,20 +33,15 @@ def serve(pipe, model, runtime, precisions):
     errors = [
         np.abs(call(array).reshape(want.shape) - want).max() / np.abs(want).max() for call in calls
     ]
-    pipe.send("ready")
-    pipe.recv()
-    pipe.send(
-        [
-            (median_seconds(lambda call=call: call(array)), error)
-            for call, error in zip(calls, errors)
-        ]
-    )
-    ask(pipe)
+    answer = "ready"
+    while ask(pipe, answer):
+        times = [median_seconds(functools.partial(call, array)) for call in calls]
+        answer = list(zip(times, errors))
     os._exit(0)  # Some of the peers crash as they shut down.
 
 
 def ask(pipe, message=None):
-    """None from a process that has failed, which has printed why."""
+    """None if the other process has ended. One that failed has printed why."""
     try:
         if message:
             pipe.send(message)
@@ -54,9 +50,10 @@ def ask(pipe, message=None):
         return None
 
 
-def cell(answer, precisions):
-    if answer is None:
+def cell(rounds, precisions):
+    if None in rounds:
         return "failed"
+    answer = [min(x) for x in zip(*rounds)]
     times = (
         f"{1e3 * seconds:.2f}" + ("" if error < TOLERANCES[precision] else " WRONG")
         for (seconds, error), precision in zip(answer, precisions)
@@ -73,7 +70,9 @@ def main():
     )
     parser.add_argument("--runtimes", default="texeltwin,ncnn,onnxruntime_webgpu,cuda_graph")
     parser.add_argument("--precisions", default="fp32,fp16")
-    models, runtimes, precisions = (text.split(",") for text in vars(parser.parse_args()).values())
+    parser.add_argument("--rounds", type=int, default=1, help="Show the best of this many turns")
+    *lists, rounds = vars(parser.parse_args()).values()
+    models, runtimes, precisions = (text.split(",") for text in lists)
     context, pipes = multiprocessing.get_context("spawn"), {}
     for key in [(model, runtime) for model in models for runtime in runtimes]:
         pipes[key], theirs = context.Pipe()
@@ -84,7 +83,8 @@ def main():
     print(f"Milliseconds, {' / '.join(precisions)}, with the error against PyTorch in brackets\n")
     print(f"| Model | {' | '.join(runtimes)} |\n|---{'|---' * len(runtimes)}|")
     for model in models:
-        cells = [cell(ask(pipes[model, runtime], "go"), precisions) for runtime in runtimes]
+        turns = [[ask(pipes[model, runtime], "go") for runtime in runtimes] for _ in range(rounds)]
+        cells = [cell(answers, precisions) for answers in zip(*turns)]
         print(f"| {model} | {' | '.join(cells)} |", flush=True)
 
 

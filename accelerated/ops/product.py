@@ -75,8 +75,8 @@ def dispatch_product(
             return _best_on_gpu(product, *device)
         # A poisoned build is checked and then dropped, so large tiles would not repay compiling.
         large = step.specialized and not step.scheduler.options.poison
-        # Small workgroups waste the least at the edges, but generic kernels have only one size.
-        invocations = 16 if step.specialized else step.max_workgroup
+        # Small workgroups keep the threads evenly busy, but generic kernels have only one size.
+        invocations = 8 if step.specialized else step.max_workgroup
         return _best_on_cpu(product, invocations, step.limits.shared_bytes, large)
 
     tile = step.choose("tile", family, best)
@@ -91,7 +91,9 @@ def dispatch_product(
     if step.scheduler.is_cpu:
         # It compiles slowly and divides quickly, so products with the same paths share a kernel.
         paths = [(x.tensor.resource.storage, x.aligned, x.step) for x in (y, *inputs.values())]
-        site = (tile, *paths, *(x for x in params.values() if isinstance(x, bool | Choice)))
+        # A long product repays a kernel of its own, which knows its depth.
+        depth = product.steps * (tile.rows * tile.columns > 16)
+        site = (tile, depth, *paths, *(x for x in params.values() if isinstance(x, bool | Choice)))
     step.dispatch(
         shader,
         tile.workgroups(product),
