@@ -25,7 +25,7 @@ class Options:
     variants: Mapping[str, int] = field(default_factory=dict)
     # The outputs of the nodes whose shaders have their parameters compiled in. None means all.
     specialized: tuple[str, ...] | None = None
-    # Fill with poison whatever must not be read, and put guards after each tensor.
+    # Poison whatever must not be read, put guards after each tensor, and check each address read.
     poison: bool = False
 
     def __post_init__(self) -> None:

@@ -341,3 +341,13 @@ def test_narrowing_rounds_to_the_nearest_even_at_every_tie(storage):
     graph = chain({"x": x}, ("cast", ["x"], {"dtype": "float16"}))
     with tt.compile(graph, storage=storage, packed_dim=0) as model, np.errstate(over="ignore"):
         assert model(x)[0].tobytes() == x.astype("float16").tobytes()
+
+
+def test_a_long_product_compiles_nothing_for_a_new_depth(vulkan):
+    depth = Dim(4, 2048, "depth", scale=4)
+    inputs = (Input("a", "float32", (112, depth)), Input("b", "float32", (depth, 256)))
+    graph = Graph(inputs, (Node("matmul", ("a", "b", None), "y", {"alpha": 1}),), ("y",))
+    with closing(vulkan.compile(graph, Options())) as program:
+        compiled, a, b = vulkan.pipelines.created, whole(112, 40), whole(40, 256)
+        np.testing.assert_array_equal(program.run([a, b])[0], a @ b)
+        assert vulkan.pipelines.created == compiled
