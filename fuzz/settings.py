@@ -15,13 +15,9 @@ from texeltwin.reference.errors import Error, require
 
 
 @dataclass(frozen=True)
-class Settings:
-    """The keys, with their defaults. Most are also options of `texeltwin fuzz`."""
+class Settings(Target):
+    """The keys beside a target's, with their defaults. Most are options of `texeltwin fuzz` too."""
 
-    backend: str = "vulkan"
-    device: int | str | None = None
-    shaders: Path | None = None
-    validate: bool = False
     timeout: float = Campaign.timeout
     cases: tuple[Path, ...] = ()
     known_failures: tuple[Known, ...] = ()
