@@ -20,7 +20,7 @@ from texeltwin.fuzz.drawing import Drawer, Recipe
 from texeltwin.fuzz.findings import Tally, Verdict
 from texeltwin.fuzz.isolate import Signature, Suspect
 from texeltwin.fuzz.known import Known, known_on
-from texeltwin.fuzz.reduce import Smallest, size
+from texeltwin.fuzz.reduce import Smallest, cut_tensors, size
 from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case, weighted
 from texeltwin.fuzz.worker import TIMEOUT, Worker
 from texeltwin.reference.dtypes import DTYPES
@@ -31,6 +31,8 @@ _BATCH_SIZE = 100
 # Each is an item that every worker holds, and that is dealt out even after the time is up.
 _MAX_BATCHES = 1000
 _PROGRESS_SECONDS = 0.5
+# Of the time to shrink a finding, Hypothesis gets this much.
+_DRAWN_SHARE = 0.75
 # Takes what a worker has to tell, as plain data that can cross to another host.
 Send = Callable[[dict[str, Any]], None]
 
@@ -207,8 +209,12 @@ class Runner:
         if self._is_new(verdict.finding.cause, case, verdict) and self._campaign.shrink_seconds:
             smallest = Smallest(case, verdict, self._worker.judge)
             if smallest.still_fails(case):
-                self._drawer.shrink(recipe, smallest.still_fails, self._shrink_seconds())
+                seconds = self._shrink_seconds()
+                deadline = time.monotonic() + seconds
+                self._drawer.shrink(recipe, smallest.still_fails, _DRAWN_SHARE * seconds)
                 smallest.cut_down()
+                # Hypothesis can stall on a size that only several changed draws would lower.
+                cut_tensors(smallest.case, smallest.still_fails, deadline)
             self._report(smallest.case, smallest.verdict, intermittent=not smallest.repeated)
 
     def _recognizes(self, suspect: Suspect, signature: Signature) -> str | None:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.database import ExampleDatabase, InMemoryExampleDatabase
 from hypothesis.errors import Flaky
@@ -66,6 +66,7 @@ class Drawer:
             suppress_health_check=list(HealthCheck),
             verbosity=Verbosity.quiet,
         )
+        @seed(0)  # Shrinking makes random choices too. It is inside, as it turns the database off.
         @given(cases())
         def test(case: Case) -> None:
             check(case)

@@ -9,7 +9,7 @@ import texeltwin.fuzz.ops  # noqa: F401  Fills the registry.
 from texeltwin.formats.case import Case
 from texeltwin.formats.executorch.blob import is_dynamic
 from texeltwin.fuzz.findings import Finding, Verdict
-from texeltwin.fuzz.reduce import candidates, fewer_nodes, size, smaller_tensors
+from texeltwin.fuzz.reduce import candidates, cut_tensors, fewer_nodes, size
 from texeltwin.fuzz.sketch import GROWERS
 from texeltwin.fuzz.traits import Remedy, data_traits, graph_traits
 from texeltwin.reference.dtypes import FLOATS
@@ -127,13 +127,6 @@ class Suspect:
 
     def shrink(self, seconds: float) -> None:
         """Cut its tensors down. A small case may do without traits that a large one needed."""
-        deadline, tried = time.monotonic() + seconds, set[object]()
-        while time.monotonic() < deadline:
-            for key, smaller in smaller_tensors(self.case, tried):
-                if time.monotonic() > deadline or self._takes(smaller):
-                    break
-                tried.add(key)
-            else:
-                self._remedy(data_traits)
-                self._remedy(graph_traits)
-                return
+        if cut_tensors(self.case, self._takes, time.monotonic() + seconds):
+            self._remedy(data_traits)
+            self._remedy(graph_traits)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz.findings import Verdict
 from texeltwin.reference.dtypes import Array, dtype_of
-from texeltwin.reference.errors import DataError
+from texeltwin.reference.errors import DataError, Error
 from texeltwin.reference.graph import Graph, Node, Placement
 from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.interpreter import Values, evaluate, walk
@@ -143,7 +144,7 @@ def fewer_nodes(case: Case, step: int) -> Iterator[Case]:
         yield replace(case, steps=(arguments,))
 
 
-def smaller_tensors(case: Case, tried: Container[object]) -> Iterator[tuple[object, Case]]:
+def _smaller_tensors(case: Case, tried: Container[object]) -> Iterator[tuple[object, Case]]:
     """Cases with some dims cut short, which may not be valid. Each has a key, to leave it out by.
 
     Dims of one size may have to stay equal, so they are cut together before each is by itself.
@@ -167,6 +168,34 @@ def smaller_tensors(case: Case, tried: Container[object]) -> Iterator[tuple[obje
 
 def _part(dims: Container[tuple[str, int]], part: slice, name: str, x: Array) -> Array:
     return np.array(x[tuple(part if (name, i) in dims else slice(None) for i in range(x.ndim))])
+
+
+def _is_valid(case: Case) -> bool:
+    try:
+        case.graph.bounds  # noqa: B018  It raises if an op refuses its operands.
+        for step in filter(None, case.steps):
+            case.graph.infer(step)
+    except Error:
+        return False
+    return True
+
+
+def cut_tensors(case: Case, takes: Callable[[Case], bool], deadline: float) -> bool:
+    """Offer valid cases with shorter dims, each cut from the last one taken.
+
+    Gives whether they ran out before the time did.
+    """
+    tried = set[object]()
+    while True:
+        for key, smaller in _smaller_tensors(case, tried):
+            if time.monotonic() > deadline:
+                return False
+            if _is_valid(smaller) and takes(smaller):
+                case = smaller
+                break
+            tried.add(key)
+        else:
+            return True
 
 
 class Smallest:

@@ -62,7 +62,7 @@ def test_an_off_by_one_is_found_shrunk_and_replayed(tmp_path, file, old, new, op
         "--max-findings",
         1,
         "--shrink-seconds",
-        20,
+        60,
     )
     (finding,) = result["findings"]
     assert done.returncode == 1

@@ -49,13 +49,14 @@ def tiny(monkeypatch):
 
 
 def fuzzed(backend, out, **options):
-    results = Results(Campaign(0, target=Target(backend), **options), out)
+    """Shrinking has time to finish, so that its result does not depend on the machine's load."""
+    results = Results(Campaign(0, target=Target(backend), shrink_seconds=60, **options), out)
     campaign.run(results)
     return results
 
 
 def test_a_campaign_blames_the_guilty_node_and_not_the_output(tiny, tmp_path):
-    results = fuzzed("tiny_runtime:Faulty", tmp_path, examples=300, shrink_seconds=0.5)
+    results = fuzzed("tiny_runtime:Faulty", tmp_path, examples=300)
     assert (results.tally.graphs, results.tally.unsupported) == (300, 0)
     assert list(results.findings) == ["wrong value relu with NaN"]
     case = load_case(results.findings["wrong value relu with NaN"].path)
@@ -79,7 +80,7 @@ class ThreeFaults(ReferenceBackend):
 
 
 def test_faults_of_one_op_are_told_apart_and_one_fault_of_many_ops_is_not(tmp_path):
-    results = fuzzed(f"{__name__}:ThreeFaults", tmp_path, examples=600, shrink_seconds=0.5)
+    results = fuzzed(f"{__name__}:ThreeFaults", tmp_path, examples=600)
     raised, *wrong = sorted(results.findings)
     assert "has no dims" in raised
     assert wrong == ["wrong value flip with NaN", "wrong value flip with infinity"]
