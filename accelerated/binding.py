@@ -7,8 +7,8 @@ from itertools import compress
 
 import numpy as np
 
-from texeltwin.accelerated.commands import Bound
-from texeltwin.accelerated.descriptors import DescriptorSets, StandIns
+from texeltwin.accelerated.commands import Bound, Grid
+from texeltwin.accelerated.descriptors import DescriptorSets, Key, StandIns
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.dispatch import Choice, Dispatch
 from texeltwin.accelerated.limits import Limits
@@ -125,6 +125,10 @@ def _float_words(dispatch: Dispatch) -> Iterator[int]:
         start += ACCESS_WORDS
 
 
+def _in_rows(workgroups: int, rows: int) -> Grid:
+    return (ceil_div(workgroups, rows), rows)
+
+
 class Batch:
     """Dispatches made ready together. Their parameters lie end to end in `params`."""
 
@@ -148,29 +152,32 @@ class Batch:
         blocks += bytes(ALIGNMENT * len(dispatches) * binder.checked)
         self.params = np.frombuffer(blocks, np.uint8)
 
+    @functools.cached_property
+    def wiring(self) -> list[Key]:
+        """All that decides the commands, but for their grids. This compiles what is missing."""
+        binder = self._binder
+        found = binder.pipelines.get(list(self._kernels.values()), self._params)
+        shared = dict(zip(self._kernels, zip(found, self._ranges.values())))
+        return [
+            (*shared[id(x.words)], binder.checked and flag, x.resources)
+            for x, flag in zip(self._dispatches, self._flags)
+        ]
+
+    def grids(self) -> list[Grid]:
+        most = self._binder.limits.workgroups
+        counts = [x.workgroups for x in self._dispatches]
+        return [(n, 1) if n <= most else _in_rows(n, ceil_div(n, most)) for n in counts]
+
     def bind(self, params: Buffer, sets: DescriptorSets) -> list[Bound]:
         """Call this once the resources have memory. `params` must hold ours whenever they run."""
-        binder, dispatches = self._binder, self._dispatches
-        found = binder.pipelines.get(list(self._kernels.values()), self._params)
-        pipelines = dict(zip(self._kernels, found))
-        keys = [
-            (
-                pipelines[id(x.words)],
-                (self._ranges[id(x.words)], binder.checked and flag),
-                x.resources,
-            )
-            for x, flag in zip(dispatches, self._flags)
-        ]
-        handles = sets.get(keys, lambda i: self._descriptors(i, params))
+        handles = sets.get(self.wiring, lambda i: self._descriptors(i, params))
         bound = []
-        for dispatch, (pipeline, _, resources), handle, at in zip(
-            dispatches, keys, handles, self._flags
+        for dispatch, (pipeline, *_), handle, grid, at in zip(
+            self._dispatches, self.wiring, handles, self.grids(), self._flags
         ):
-            rows = ceil_div(dispatch.workgroups, binder.limits.workgroups)
-            grid = (ceil_div(dispatch.workgroups, rows), rows)
-            reads = list(filter(None, resources[1:]))
-            writes = list(filter(None, (resources[0], dispatch.status)))
-            flag = params.mapped[at : at + 1] if binder.checked else None
+            reads = list(filter(None, dispatch.resources[1:]))
+            writes = list(filter(None, (dispatch.resources[0], dispatch.status)))
+            flag = params.mapped[at : at + 1] if self._binder.checked else None
             bound.append(Bound(dispatch.shader, pipeline, handle, grid, reads, writes, 1, flag))
         return bound
 

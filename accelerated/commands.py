@@ -1,7 +1,8 @@
 """Command buffers, with a barrier wherever two commands meet in the same memory."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.memory import WHOLE_IMAGE, Buffer, Image, Region, Resource
@@ -30,6 +31,7 @@ _GENERAL = vk.VK_IMAGE_LAYOUT_GENERAL
 _ONE_LAYER = (vk.VK_IMAGE_ASPECT_COLOR_BIT, 0, 0, 1)
 # A barrier at least this often keeps the search for overlaps from growing with the graph.
 _MAX_PENDING = 128
+Grid = tuple[int, int]
 
 
 class Bound(NamedTuple):
@@ -38,13 +40,17 @@ class Bound(NamedTuple):
     shader: str
     pipeline: Pipeline
     descriptor_set: Any
-    grid: tuple[int, int]
+    grid: Grid
     reads: Sequence[Resource]
     writes: Sequence[Resource]
     # Workgroups along z.
     depth: int = 1
     # A byte of mapped memory that a checked kernel sets if it reads outside a tensor.
     stray_read: Array | None = None
+
+
+def _regions(resources: Iterable[Resource]) -> tuple[Region, ...]:
+    return tuple([x.region for x in resources])
 
 
 def _overlap(regions: Iterable[Region], pending: Sequence[Region]) -> bool:
@@ -86,7 +92,8 @@ class Commands:
         self._reads: list[Region] = []
         self._writes: list[Region] = []
         self._submission = None
-        self.log: list[Command | None] = []
+        # Each dispatch with its grid, and the images of each barrier with none.
+        self._script: list[tuple[Any, Grid | None]] = []
         self._handles = ffi.new("VkCommandBuffer*")
         info = new("CommandBufferAllocateInfo", commandPool=queue.pool, commandBufferCount=1)
         check(
@@ -98,6 +105,15 @@ class Commands:
 
     def barrier(self, images: Sequence[Image] = ()) -> None:
         """Wait for all earlier commands, and move `images` to the general layout."""
+        moves = self._moves(images) if images else NULL
+        stages, memory = self._stages, self._between
+        lib.vkCmdPipelineBarrier(
+            self.handle, stages, stages, 0, 1, memory, 0, NULL, len(images), moves
+        )
+        self._reads, self._writes = [], []
+        self._script.append((images, None))
+
+    def _moves(self, images: Sequence[Image]) -> Any:
         moves = [
             new(
                 "ImageMemoryBarrier",
@@ -109,12 +125,7 @@ class Commands:
             )
             for image in images
         ]
-        array = ffi.new("VkImageMemoryBarrier[]", [x[0] for x in moves]) if moves else NULL
-        lib.vkCmdPipelineBarrier(
-            self.handle, self._stages, self._stages, 0, 1, self._between, 0, NULL, len(moves), array
-        )
-        self._reads, self._writes = [], []
-        self.log.append(None)
+        return ffi.new("VkImageMemoryBarrier[]", [x[0] for x in moves])
 
     def discard(self, resources: Iterable[Resource]) -> None:
         """Ready these for writing, all at once, whatever they held."""
@@ -127,10 +138,8 @@ class Commands:
         for target in targets:
             self.copy(source, target)
 
-    def _touch(
-        self, name: str, reads: Sequence[Resource], writes: Sequence[Resource], workgroups: int = 0
-    ) -> None:
-        read, written = tuple([x.region for x in reads]), tuple([x.region for x in writes])
+    def _touch(self, reads: Sequence[Resource], writes: Sequence[Resource]) -> None:
+        read, written = _regions(reads), _regions(writes)
         fresh = [x for x in writes if isinstance(x, Image) and x in self._fresh]
         if (
             fresh
@@ -142,20 +151,43 @@ class Commands:
             self._fresh.difference_update(fresh)
         self._reads += read
         self._writes += written
-        self.log.append(Command(name, read, written, workgroups))
 
-    def dispatch(self, bound: Bound) -> None:
-        self._touch(bound.shader, bound.reads, bound.writes, bound.grid[0])
-        pipeline = bound.pipeline
-        lib.vkCmdBindPipeline(self.handle, _BIND_POINT, pipeline.handle)
+    def dispatch(self, *dispatches: Bound) -> Self:
+        for bound in dispatches:
+            self._touch(bound.reads, bound.writes)
+            self._dispatch(bound, bound.grid)
+        return self
+
+    def _dispatch(self, bound: Bound, grid: Grid) -> None:
+        handle, pipeline = self.handle, bound.pipeline
+        lib.vkCmdBindPipeline(handle, _BIND_POINT, pipeline.handle)
         lib.vkCmdBindDescriptorSets(
-            self.handle, _BIND_POINT, pipeline.layout, 0, 1, bound.descriptor_set, 0, NULL
+            handle, _BIND_POINT, pipeline.layout, 0, 1, bound.descriptor_set, 0, NULL
         )
-        lib.vkCmdDispatch(self.handle, *bound.grid, bound.depth)
+        lib.vkCmdDispatch(handle, grid[0], grid[1], bound.depth)
+        self._script.append((bound, grid))
+
+    def again(self, grids: Iterator[Grid]) -> "Commands":
+        """The same dispatches and barriers, with other grids."""
+        other = Commands(self._queue)
+        for subject, grid in self._script:
+            if grid:
+                other._dispatch(subject, next(grids))
+            else:
+                other.barrier(subject)
+        return other
+
+    @cached_property
+    def log(self) -> list[Command | None]:
+        """The dispatches of a finished recording, with None for each barrier."""
+        return [
+            grid and Command(x.shader, _regions(x.reads), _regions(x.writes), grid[0])
+            for x, grid in self._script
+        ]
 
     def copy(self, source: Resource, target: Resource) -> None:
         """Transfer raw memory, as much as the smaller holds. At most one of the two is an image."""
-        self._touch("transfer", [source], [target])
+        self._touch([source], [target])
         if isinstance(source, Buffer) and isinstance(target, Buffer):
             extent = (source.offset, target.offset, min(source.nbytes, target.nbytes))
             lib.vkCmdCopyBuffer(

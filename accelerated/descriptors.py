@@ -19,7 +19,7 @@ _DESCRIPTOR_TYPES = (
     vk.VK_DESCRIPTOR_TYPE_COMBINED_IMAGE_SAMPLER,
 )
 # A pipeline, and whatever else decides a set's contents.
-Key = tuple[Pipeline, Hashable, Hashable]
+Key = tuple[Pipeline, *tuple[Hashable, ...]]
 
 
 class DescriptorSets:

@@ -47,8 +47,7 @@ def _observe_part(
         for (_, placed, dispatches), copy in zip(part, copies):
             if poison and dispatches:
                 commands.poison(source, [placed.resource])
-            for bound in dispatches:
-                commands.dispatch(bound)
+            commands.dispatch(*dispatches)
             commands.copy(placed.resource, copy)
         commands.run()
         observations = []

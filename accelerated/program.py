@@ -13,7 +13,7 @@ from texeltwin.accelerated.binding import Batch, Binder
 from texeltwin.accelerated.commands import POISON, Bound, Commands, Queue
 from texeltwin.accelerated.descriptors import DescriptorSets
 from texeltwin.accelerated.memory import Buffer, Heap, Resource, Use
-from texeltwin.accelerated.observe import observe
+from texeltwin.accelerated.observe import Runnable, observe
 from texeltwin.accelerated.schedule import Schedule, Scheduler, Stage, Upload
 from texeltwin.accelerated.slots import Slots
 from texeltwin.accelerated.timing import time_stages
@@ -34,10 +34,10 @@ class Plan(NamedTuple):
 
     inputs: Sequence[tuple[int, Array]]
     outputs: Sequence[Array]
-    stages: Sequence[tuple[Stage, Sequence[Bound]]]
-    # The parameters' place on the device, and their values for these shapes.
+    schedule: Schedule
+    batch: Batch
+    # Where the batch's parameters must be when it runs.
     params: Buffer
-    values: Array
     status: Array | None
     commands: Commands
     commit: Commands | None
@@ -48,9 +48,7 @@ class Plan(NamedTuple):
                 part.close()
 
 
-def _by_stage(
-    stages: Sequence[Stage], bound: Iterator[Bound]
-) -> list[tuple[Stage, Sequence[Bound]]]:
+def _by_stage(stages: Sequence[Stage], bound: Iterator[Bound]) -> list[Runnable]:
     return [(stage, [next(bound) for _ in stage.dispatches]) for stage in stages]
 
 
@@ -149,9 +147,7 @@ class VulkanProgram:
             commands.discard(targets)
             if self._poison:
                 commands.poison(poison, targets)
-            for bound in (every := batch.bind(params, sets)):
-                commands.dispatch(bound)
-            commands.run()
+            commands.dispatch(*(every := batch.bind(params, sets))).run()
             for stage, own in _by_stage([x.stage for x in uploads], iter(every)):
                 if any(bound.stray_read for bound in own):
                     self._strayed.add(stage.name)
@@ -163,23 +159,30 @@ class VulkanProgram:
             _close_all(self._plans)
             self._sets.close()
             self.slots.allocate()
-        bound = iter(batch.bind(params, self._sets))
-        stages = _by_stage(schedule.stages, bound)
-        commands, commit = Commands(self._queue, self.slots.shared), None
-        for _, dispatches in stages:
-            for dispatch in dispatches:
-                commands.dispatch(dispatch)
-        if schedule.commits:
-            commit = Commands(self._queue)
-            for dispatch in bound:
-                commit.dispatch(dispatch)
+        commands, commit = self._commands(schedule, batch, params)
         status = None
         if self._scheduler.failures:
             status = self.slots.mapped("status", 4, Use.HOST).mapped.view(np.int32)
             status[0] = 0
         inputs = [(position, x.mapped()) for position, x in schedule.inputs.items()]
         outputs = [x.mapped() for x in schedule.outputs]
-        return Plan(inputs, outputs, stages, params, batch.params, status, commands, commit)
+        return Plan(inputs, outputs, schedule, batch, params, status, commands, commit)
+
+    def _commands(
+        self, schedule: Schedule, batch: Batch, params: Buffer
+    ) -> tuple[Commands, Commands | None]:
+        """Those of the stages, and those that advance the state."""
+        last, commits = next(reversed(self._plans.values()), None), len(schedule.commits)
+        if last and (last.batch.wiring, len(last.schedule.commits)) == (batch.wiring, commits):
+            grids = iter(batch.grids())
+            return last.commands.again(grids), last.commit and last.commit.again(grids)
+        bound = batch.bind(params, self._sets)
+        split = len(bound) - commits
+        commands = Commands(self._queue, self.slots.shared).dispatch(*bound[:split])
+        return commands, Commands(self._queue).dispatch(*bound[split:]) if commits else None
+
+    def _runnable(self, plan: Plan) -> list[Runnable]:
+        return _by_stage(plan.schedule.stages, iter(plan.batch.bind(plan.params, self._sets)))
 
     def _load(self, arguments: Arguments) -> Plan:
         """Find or make the plan for these arguments, and stage them."""
@@ -199,7 +202,7 @@ class VulkanProgram:
                 self._plans.popitem(last=False)[1].close()
         if plan is not self._last:
             self._plans.move_to_end(key)
-            plan.params.mapped[: plan.values.size] = plan.values
+            plan.params.mapped[: plan.batch.params.size] = plan.batch.params
             self._last = plan
         for position, staging in plan.inputs:
             staging[...] = arguments[position]
@@ -228,7 +231,7 @@ class VulkanProgram:
 
     def observe(self, arguments: Arguments) -> Iterator[Observation]:
         plan = self._load(arguments)
-        stages = [(stage, bound) for stage, bound in plan.stages if stage.placed]
+        stages = [(stage, bound) for stage, bound in self._runnable(plan) if stage.placed]
         for observation in observe(self._queue, stages, self.slots.shared, self._poison):
             self._check(plan)
             yield observation
@@ -239,7 +242,7 @@ class VulkanProgram:
     def profile(self, arguments: Arguments) -> list[Timing]:
         """The time of each shader, in a run that does not advance the state."""
         plan = self._load(arguments)
-        timings = time_stages(self._queue, plan.stages, self.slots.shared)
+        timings = time_stages(self._queue, self._runnable(plan), self.slots.shared)
         self._check(plan)
         return timings
 

@@ -1,8 +1,9 @@
 """A graph at one set of shapes, as a list of dispatches."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from texeltwin.accelerated.dispatch import Dispatch
 from texeltwin.accelerated.fusion import chains
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.memory import ITEM_SIZES, Buffer, Use
-from texeltwin.accelerated.repeats import Lowered, Repeats, geometry
+from texeltwin.accelerated.repeats import Lowered, OutdatedError, Pass, Repeats, repeated_forms
 from texeltwin.accelerated.slots import Placed, Slots
 from texeltwin.accelerated.step import ANYWHERE, LOWERINGS, Step
 from texeltwin.accelerated.tensor import Tensor, channels_last
@@ -78,12 +79,11 @@ class Scheduler:
         # Constants that a lowering has asked for, and that are not yet on the device.
         self.pending: list[Upload] = []
         self._constants: dict[Hashable, Tensor] = {}
-        self._chains = list(chains(graph))
+        fusable = list(chains(graph))
+        self._chains = [(chain, tuple([x.output for x in chain])) for chain in fusable]
         self._images = {node.inputs[0] for node in graph.nodes if node.op in _IMAGE_OPS}
         # Older lavapipes read a texture up to twice as fast as a buffer.
-        self._textures = self._images | {
-            x[-1].output for x in self._chains if x[0].op == "convolution"
-        }
+        self._textures = self._images | {x[-1].output for x in fusable if x[0].op == "convolution"}
         self.quickest_to_read = Placement("texture_3d") if device.is_old_lavapipe else ANYWHERE
         self._states = {
             s.name: self.constant(s.name, s.name, s.start.view, self.placement(s.name))
@@ -92,7 +92,8 @@ class Scheduler:
         self.state_uploads = list(self.pending)
         self._values: dict[str, Tensor] = {}
         self._placed: dict[str, Placed] = {}
-        self._repeats, self._repeated = Repeats(), dict(self._find_repeated())
+        self._forms = repeated_forms(graph, fusable, self.placement)
+        self._repeats = Repeats(self._forms)
 
     def placement(self, name: str, default: Placement = ANYWHERE) -> Placement:
         if name in self._textures:
@@ -164,20 +165,37 @@ class Scheduler:
         return Tensor.contiguous(buffer, meta.dtype, meta.shape)
 
     def schedule(self, metas: Metas) -> Schedule:
+        if self._repeats.followers:
+            with suppress(OutdatedError):
+                return self._schedule(metas, self._repeats.reuse)
+        self._repeats = Repeats(self._forms)
+        return self._schedule(metas, self._repeats.learn)
+
+    def _known(self, name: str) -> Any:
+        return self._values.get(name) or self.metas[name]
+
+    def _schedule(self, metas: Metas, through: Pass) -> Schedule:
         self.metas, self._values, self._placed = metas, dict(self._states), {}
-        self._repeats.new_shape()
-        schedule = Schedule()
+        schedule, known = Schedule(), self._known
+
+        def add(name: str, covers: tuple[str, ...], step: Lowered) -> None:
+            self._values[name], placed, dispatches = step
+            if dispatches:
+                schedule.stages.append(Stage(name, placed, dispatches, covers))
+
         for position, x in enumerate(self.graph.inputs):
             if isinstance(x, Input):
-                staging = schedule.inputs[position] = self._staging(
-                    x.name, metas[x.name], Use.UPLOAD
-                )
-                step = Step(self, x.name)
-                order = channels_last(len(x.dims)) if x.name in self._images else ()
-                self._values[x.name] = step.copy(staging, step.result(order))
-                schedule.stages.append(Stage(x.name, self._placed.get(x.name), step.dispatches))
-        for time, chain in enumerate(self._chains, 1):
-            schedule.stages += self._stages(chain, time)
+                staging = self._staging(x.name, metas[x.name], Use.UPLOAD)
+                schedule.inputs[position] = staging
+                add(x.name, (), through(x.name, partial(self._upload, x.name, staging), known))
+        for time, (chain, names) in enumerate(self._chains, 1):
+            if metas[names[0]] == metas[names[-1]]:
+                add(names[-1], names, through(names[-1], partial(self._lower, chain, time), known))
+                continue
+            # An addend has broadcast the product to a larger shape, which no epilogue can.
+            for name, node in zip(names, chain):
+                lower = partial(self._lower, [node], time)
+                add(name, (name,), through(f"{name} unfused", lower, known))
         end = len(self._chains) + 1
         for position, name in enumerate(self.graph.outputs):
             step = Step(self, name, time=end, site=f"output {position}")
@@ -188,14 +206,11 @@ class Scheduler:
         schedule.commits = self._commit(end + 1)
         return schedule
 
-    def _stages(self, chain: Sequence[Node], time: int) -> Iterator[Stage]:
-        # An addend may broadcast the product to a larger shape, which no epilogue can.
-        fused = len(chain) == 1 or self.metas[chain[0].output] == self.metas[chain[-1].output]
-        for nodes in [chain] if fused else [[node] for node in chain]:
-            result, placed, dispatches = (self._lower_once if fused else self._lower)(nodes, time)
-            self._values[name := nodes[-1].output] = result
-            if dispatches:
-                yield Stage(name, placed, dispatches, tuple([x.output for x in nodes]))
+    def _upload(self, name: str, staging: Tensor) -> Lowered:
+        step = Step(self, name)
+        order = channels_last(len(staging.sizes)) if name in self._images else ()
+        result = step.copy(staging, step.result(order))
+        return Lowered(result, self._placed.get(name), step.dispatches)
 
     def _lower(self, nodes: Sequence[Node], time: int) -> Lowered:
         name = nodes[-1].output
@@ -204,29 +219,6 @@ class Scheduler:
         if name not in self._placed and name in self.graph.placements:
             result = step.copy(result, step.result())
         return Lowered(result, self._placed.get(name), step.dispatches)
-
-    def _lower_once(self, chain: Sequence[Node], time: int) -> Lowered:
-        name, values, metas = chain[-1].output, self._values, self.metas
-        if name not in self._repeated:
-            return self._lower(chain, time)
-        form, needs = self._repeated[name]
-        key = (form, *[geometry(values[x]) if x in values else metas[x] for x in needs])
-        operands = [values[x].memory for x in needs if x in values]
-        lowered = self._repeats.lower(name, key, operands, lambda: self._lower(chain, time))
-        for dispatch in lowered.dispatches:
-            self.slots.keep(dispatch.resources, time)
-        return lowered
-
-    def _find_repeated(self) -> Iterator[tuple[str, tuple[int, list[str]]]]:
-        """For each chain that is like another, a number for its form and the values it reads."""
-        alike = defaultdict(list)
-        for chain in self._chains:
-            name, needs = chain[-1].output, [x for node in chain for x in node.needs]
-            place = (self.placement(name), name in self.graph.placements)
-            shared = tuple(map({x: i for i, x in enumerate(needs)}.get, needs))
-            alike[tuple([x.form for x in chain]), place, shared].append((name, needs))
-        for form, group in enumerate(alike.values()):
-            yield from ((name, (form, needs)) for name, needs in group if len(group) > 1)
 
     def _commit(self, time: int) -> list[Dispatch]:
         step = Step(self, "", time=time, site="state")

@@ -122,7 +122,7 @@ FAULTS = {
         "ExecuTorch #12235", "shaders/float_math.glsl", "return trunc(whole_quotient(", "return floor(whole_quotient(",
     ),
     "workgroups are dispatched as one row": (
-        "llama.cpp #28247", "accelerated/binding.py", "ceil_div(dispatch.workgroups, binder.limits.workgroups)", "1",
+        "llama.cpp #28247", "accelerated/binding.py", "(n, 1) if n <= most", "(n, 1) if n",
     ),
     "a texture passes the device's limit": (
         "ExecuTorch #17299", "accelerated/slots.py", "max(extents) <= _side_limit(storage, limits) and ", "",

@@ -1,5 +1,6 @@
 """A case twice over, as models repeat their blocks. A backend may share work between the two."""
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
@@ -29,8 +30,11 @@ def _both(named: Any) -> dict[str, Any]:
     return {**named, **{_other(name): _other(x) for name, x in named.items()}}
 
 
-def doubled(case: Case) -> Case:
+def doubled(case: Case, lag: int) -> Case:
+    """The second copy is that many runs behind, so that the two need not keep the same sizes."""
     graph, options = case.graph, case.options
+    runs = deque(step for step in case.steps if step is not None)
+    runs.rotate(lag)
     twice = Graph(
         (*graph.inputs, *(replace(x, name=_other(x.name)) for x in graph.inputs)),
         (*graph.nodes, *map(_node, graph.nodes)),
@@ -43,5 +47,5 @@ def doubled(case: Case) -> Case:
     return Case(
         twice,
         replace(options, variants=_both(options.variants), specialized=specialized),
-        tuple(x and (*x, *map(_other, x)) for x in case.steps),
+        tuple(x and (*x, *map(_other, runs.popleft())) for x in case.steps),
     )

@@ -190,4 +190,6 @@ def draw_case(
     if isinstance(sketch, _Within) and not sketch.suits(case.graph):
         reject()
     is_short = 2 * len(sketch.nodes) <= MAX_NODES
-    return doubled(case) if not support and is_short and sketch.chance(3) else case
+    if not support and is_short and sketch.chance(3):
+        return doubled(case, sketch.pick((0, 0, 1)))
+    return case

@@ -213,9 +213,9 @@ class Graph:
         known: dict[Any, Meta | int] = {}  # Most models repeat their blocks.
         for node in self.nodes:
             key = (node.form, *map(metas.get, node.needs)) if node.op in OPS else node.output
-            if key not in known:
-                known[key] = node.infer(metas, data)
-            metas[node.output] = known[key]
+            if (result := known.get(key)) is None:
+                result = known[key] = node.infer(metas, data)
+            metas[node.output] = result
         for state in self.states:
             if metas[state.next] != metas[state.name]:
                 raise Error(f"state {state.name} is {metas[state.name]}, not {metas[state.next]}")

@@ -90,8 +90,9 @@ def common_dtype(*operands: object) -> str:
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
-        return shapes[0]
+    longest = max(shapes, key=len)
+    if all(shape == longest[len(longest) - len(shape) :] for shape in shapes):
+        return longest  # The usual case, for which NumPy is slow.
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

@@ -81,13 +81,13 @@ class Observation:
 
 
 class Command(NamedTuple):
-    """The byte ranges, each (allocation, start, end), that one recorded command touches."""
+    """The byte ranges, each (allocation, start, end), that one recorded dispatch touches."""
 
     shader: str
     reads: tuple[tuple[int, int, int], ...]
     writes: tuple[tuple[int, int, int], ...]
-    # The workgroups along x, for a dispatch.
-    workgroups: int = 0
+    # Along x.
+    workgroups: int
 
 
 class Timing(NamedTuple):

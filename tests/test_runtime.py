@@ -23,6 +23,7 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge import judge
 from texeltwin.reference import Dim, Graph, Input, IntInput, Node, Options, State, Sym
 from texeltwin.reference.errors import DataError, ValidationError
+from texeltwin.reference.layout import STORAGES
 from texeltwin.shaders import BUILT_IN
 
 TWINS = pytest.mark.parametrize("backend", ["reference", "vulkan"])
@@ -330,6 +331,26 @@ def test_a_repeated_block_is_lowered_once_for_a_new_shape(vulkan, monkeypatch):
         (got,) = model(x := whole(5, 4))
     np.testing.assert_array_equal(got, np.linalg.multi_dot([x, *weights.values()]))
     assert len(lowered) == 1
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_blocks_that_are_alike_at_some_shapes_only(vulkan, storage):
+    """They part in their operands' sizes, in whether a reshape copies, and in being empty."""
+    inputs = tuple(Input(name, "float32", (Dim(0, 6), Dim(1, 5))) for name in "ab")
+    nodes = [
+        node
+        for x in "ab"
+        for node in (
+            Node("permute", (x,), f"{x}1", {"dims": (1, 0)}),
+            Node("reshape", (f"{x}1",), f"{x}2", {"shape": (-1,)}),
+            Node("neg", (f"{x}2",), f"{x}3"),
+        )
+    ]
+    graph = Graph(inputs, tuple(nodes), ("a3", "b3"))
+    sizes = [(6, 5), (1, 4), (0, 2), (3, 5)]
+    pairs = [*zip(sizes, sizes), *itertools.permutations(sizes, 2)]
+    runs = [[whole(*a), whole(*b, seed=1)] for a, b in pairs]
+    assert_right(vulkan, graph, *runs, storage=storage)
 
 
 @pytest.mark.parametrize("storage", ["buffer", "texture_3d"])
