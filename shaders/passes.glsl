@@ -8,13 +8,18 @@ int step_of(int turn) { return first_step + sharer() + turn * sharers; }
 Index index_of(int turn) { return row_step(start, step_of(turn)); }
 int lanes_of(int turn) { return lanes_at(index_of(turn)); }
 
+// KEEP puts a result in the place of a turn's values. KEPT gives that, or else computes it again.
 #if HELD > 0
 x_Texel held[HELD];
 x_Texel values_of(int turn) { return held[turn]; }
 #define EACH_TURN UNROLL for (int turn = 0; turn < HELD; ++turn) if (step_of(turn) < end_step)
+#define KEEP(turn, result) held[turn] = (result)
+#define KEPT(turn, result) held[turn]
 #else
 x_Texel values_of(int turn) { return x_read(index_of(turn), lanes_of(turn)); }
 #define EACH_TURN for (int turn = 0; step_of(turn) < end_step; ++turn)
+#define KEEP(turn, result)
+#define KEPT(turn, result) (result)
 #endif
 
 void begin_row(int first, int count) {
