@@ -1,8 +1,10 @@
 """A logical device with one compute queue, shared by every model on it."""
 
 import threading
+from contextlib import nullcontext
 from typing import Any
 
+from texeltwin.accelerated.affinity import spreading_threads
 from texeltwin.accelerated.instance import Instance, names_array
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.vk import NULL, check, ffi, lib, listed, new, text, vk
@@ -30,7 +32,8 @@ class Device:
         self.instance = Instance(validate)
         try:
             self.adapter = self.instance.choose(wanted)
-            self._open()
+            with spreading_threads() if "llvmpipe" in self.adapter.name else nullcontext():
+                self._open()
         except BaseException:
             self.instance.close()
             raise
