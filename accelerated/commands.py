@@ -1,6 +1,6 @@
 """Command buffers, with a barrier wherever two commands meet in the same memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -92,8 +92,9 @@ class Commands:
         self._reads: list[Region] = []
         self._writes: list[Region] = []
         self._submission = None
-        # Each dispatch with its grid, and the images of each barrier with none.
-        self._script: list[tuple[Any, Grid | None]] = []
+        # Each dispatch, and the images of each barrier.
+        self._script: list[Bound | Sequence[Image]] = []
+        self._grids: list[Grid] = []
         self._handles = ffi.new("VkCommandBuffer*")
         info = new("CommandBufferAllocateInfo", commandPool=queue.pool, commandBufferCount=1)
         check(
@@ -105,13 +106,16 @@ class Commands:
 
     def barrier(self, images: Sequence[Image] = ()) -> None:
         """Wait for all earlier commands, and move `images` to the general layout."""
+        self._barrier(images)
+        self._reads, self._writes = [], []
+        self._script.append(images)
+
+    def _barrier(self, images: Sequence[Image]) -> None:
         moves = self._moves(images) if images else NULL
         stages, memory = self._stages, self._between
         lib.vkCmdPipelineBarrier(
             self.handle, stages, stages, 0, 1, memory, 0, NULL, len(images), moves
         )
-        self._reads, self._writes = [], []
-        self._script.append((images, None))
 
     def _moves(self, images: Sequence[Image]) -> Any:
         moves = [
@@ -156,6 +160,8 @@ class Commands:
         for bound in dispatches:
             self._touch(bound.reads, bound.writes)
             self._dispatch(bound, bound.grid)
+            self._script.append(bound)
+            self._grids.append(bound.grid)
         return self
 
     def _dispatch(self, bound: Bound, grid: Grid) -> None:
@@ -165,24 +171,27 @@ class Commands:
             handle, _BIND_POINT, pipeline.layout, 0, 1, bound.descriptor_set, 0, NULL
         )
         lib.vkCmdDispatch(handle, grid[0], grid[1], bound.depth)
-        self._script.append((bound, grid))
 
-    def again(self, grids: Iterator[Grid]) -> "Commands":
+    def again(self, grids: list[Grid]) -> "Commands":
         """The same dispatches and barriers, with other grids."""
-        other = Commands(self._queue)
-        for subject, grid in self._script:
-            if grid:
-                other._dispatch(subject, next(grids))
+        other, each = Commands(self._queue), iter(grids)
+        other._script, other._grids = self._script, grids
+        for x in self._script:
+            if isinstance(x, Bound):
+                other._dispatch(x, next(each))
             else:
-                other.barrier(subject)
+                other._barrier(x)
         return other
 
     @cached_property
     def log(self) -> list[Command | None]:
         """The dispatches of a finished recording, with None for each barrier."""
+        grids = iter(self._grids)
         return [
-            grid and Command(x.shader, _regions(x.reads), _regions(x.writes), grid[0])
-            for x, grid in self._script
+            Command(x.shader, _regions(x.reads), _regions(x.writes), next(grids)[0])
+            if isinstance(x, Bound)
+            else None
+            for x in self._script
         ]
 
     def copy(self, source: Resource, target: Resource) -> None:

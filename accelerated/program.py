@@ -1,7 +1,7 @@
 """A graph on the device: prepacked once, recorded once for each shape, and replayed."""
 
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -23,20 +23,19 @@ from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import smaller_sizes
 from texeltwin.reference.protocol import Arguments, Command, Observation, Options, Timing
 
-# How many shapes keep their recorded commands.
-_MAX_PLANS = 256
+# How many shapes keep their recorded commands, and how many their dispatches too.
+_MAX_PLANS, _MAX_MADE = 256, 8
 # Constants are staged this many bytes at a time.
 _UPLOAD_BYTES = 128 << 20
 
 
 class Plan(NamedTuple):
-    """One set of shapes, ready to run."""
+    """One set of shapes, ready to run. Hundreds are kept, so it holds no more than a run needs."""
 
     inputs: Sequence[tuple[int, Array]]
     outputs: Sequence[Array]
-    schedule: Schedule
-    batch: Batch
-    # Where the batch's parameters must be when it runs.
+    # The parameters of its dispatches, and where they must be when it runs.
+    words: Array
     params: Buffer
     status: Array | None
     commands: Commands
@@ -46,6 +45,14 @@ class Plan(NamedTuple):
         for part in (self.commands, self.commit):
             if part:
                 part.close()
+
+
+class _Made(NamedTuple):
+    """A plan, and what it was made from."""
+
+    plan: Plan
+    schedule: Schedule
+    batch: Batch
 
 
 def _by_stage(stages: Sequence[Stage], bound: Iterator[Bound]) -> list[Runnable]:
@@ -72,6 +79,7 @@ class VulkanProgram:
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._cleanup.callback(_close_all, self._plans)
         self._last: Plan | None = None
+        self._made: deque[_Made] = deque(maxlen=_MAX_MADE)
         self._stored: list[Stage] = []
         # The constants whose upload read outside a tensor.
         self._strayed: set[str] = set()
@@ -157,6 +165,7 @@ class VulkanProgram:
         params = self.slots.mapped("params", batch.params.size, Use.UPLOAD)
         if self.slots.stale:
             _close_all(self._plans)
+            self._made.clear()
             self._sets.close()
             self.slots.allocate()
         commands, commit = self._commands(schedule, batch, params)
@@ -166,23 +175,34 @@ class VulkanProgram:
             status[0] = 0
         inputs = [(position, x.mapped()) for position, x in schedule.inputs.items()]
         outputs = [x.mapped() for x in schedule.outputs]
-        return Plan(inputs, outputs, schedule, batch, params, status, commands, commit)
+        plan = Plan(inputs, outputs, batch.params, params, status, commands, commit)
+        self._made.append(_Made(plan, schedule, batch))
+        return plan
 
     def _commands(
         self, schedule: Schedule, batch: Batch, params: Buffer
     ) -> tuple[Commands, Commands | None]:
         """Those of the stages, and those that advance the state."""
-        last, commits = next(reversed(self._plans.values()), None), len(schedule.commits)
+        last, commits = next(reversed(self._made), None), len(schedule.commits)
         if last and (last.batch.wiring, len(last.schedule.commits)) == (batch.wiring, commits):
-            grids = iter(batch.grids())
-            return last.commands.again(grids), last.commit and last.commit.again(grids)
+            grids, plan = batch.grids(), last.plan
+            split = len(grids) - commits
+            return plan.commands.again(grids[:split]), plan.commit and plan.commit.again(
+                grids[split:]
+            )
         bound = batch.bind(params, self._sets)
         split = len(bound) - commits
         commands = Commands(self._queue, self.slots.shared).dispatch(*bound[:split])
         return commands, Commands(self._queue).dispatch(*bound[split:]) if commits else None
 
-    def _runnable(self, plan: Plan) -> list[Runnable]:
-        return _by_stage(plan.schedule.stages, iter(plan.batch.bind(plan.params, self._sets)))
+    def _load_stages(self, arguments: Arguments) -> tuple[Plan, list[Runnable]]:
+        """`_load`, with the stages to run one by one. An old plan must be made again for that."""
+        loaded = self._load(arguments)
+        for plan, schedule, batch in self._made:
+            if plan is loaded:
+                return plan, _by_stage(schedule.stages, iter(batch.bind(plan.params, self._sets)))
+        self._plans.popitem()[1].close()  # The one just loaded is last.
+        return self._load_stages(arguments)
 
     def _load(self, arguments: Arguments) -> Plan:
         """Find or make the plan for these arguments, and stage them."""
@@ -202,7 +222,7 @@ class VulkanProgram:
                 self._plans.popitem(last=False)[1].close()
         if plan is not self._last:
             self._plans.move_to_end(key)
-            plan.params.mapped[: plan.batch.params.size] = plan.batch.params
+            plan.params.mapped[: plan.words.size] = plan.words
             self._last = plan
         for position, staging in plan.inputs:
             staging[...] = arguments[position]
@@ -230,9 +250,9 @@ class VulkanProgram:
             yield replace(seen, stray_read=True) if seen.name in self._strayed else seen
 
     def observe(self, arguments: Arguments) -> Iterator[Observation]:
-        plan = self._load(arguments)
-        stages = [(stage, bound) for stage, bound in self._runnable(plan) if stage.placed]
-        for observation in observe(self._queue, stages, self.slots.shared, self._poison):
+        plan, stages = self._load_stages(arguments)
+        stored = [(stage, bound) for stage, bound in stages if stage.placed]
+        for observation in observe(self._queue, stored, self.slots.shared, self._poison):
             self._check(plan)
             yield observation
 
@@ -241,8 +261,8 @@ class VulkanProgram:
 
     def profile(self, arguments: Arguments) -> list[Timing]:
         """The time of each shader, in a run that does not advance the state."""
-        plan = self._load(arguments)
-        timings = time_stages(self._queue, self._runnable(plan), self.slots.shared)
+        plan, stages = self._load_stages(arguments)
+        timings = time_stages(self._queue, stages, self.slots.shared)
         self._check(plan)
         return timings
 

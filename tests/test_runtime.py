@@ -137,6 +137,18 @@ def test_new_shapes_compile_nothing_and_old_ones_record_nothing(vulkan):
     assert shaders == ["copy.comp", "conv_tiled.comp (clamp)", "softmax.comp", "copy.comp"]
 
 
+def test_a_shape_from_long_ago_can_be_run_and_observed(vulkan):
+    graph, first = conv_net(), whole(2, 5, 7, 9)
+    with closing(vulkan.compile(graph, Options())) as program:
+        (want,) = program.run([first])
+        before = [x.layout.unpack(x.memory).tobytes() for x in program.observe([first])]
+        for size in range(1, 21):
+            program.run([whole(1, 5, size, 3)])
+        np.testing.assert_array_equal(program.run([first])[0], want)
+        assert [x.layout.unpack(x.memory).tobytes() for x in program.observe([first])] == before
+        np.testing.assert_array_equal(program.run([first])[0], want)
+
+
 def test_a_tensor_may_outgrow_its_size_at_the_bounds(vulkan):
     tail = Node("slice", ("x",), "tail", {"dim": 1, "start": Sym("n"), "end": None, "step": 1})
     graph = Graph(
