@@ -50,7 +50,8 @@ KERNELS |= {
     "arange": lambda start, end, step, dtype: torch.arange(start, end, step, dtype=_widest(dtype)),
     "expand": lambda x, shape: x.expand(shape),
     "slice": lambda x, **window: aten.slice(x, **window),
-    "slice_scatter": torch.slice_scatter,
+    # Its result takes the strides of x, even those of windows that overlap.
+    "slice_scatter": lambda x, source, **window: x.contiguous().slice_scatter(source, **window),
     "unfold": lambda x, dim, size, step: x.unfold(dim, size, step),
     "cat": lambda *pieces, dim: torch.cat(pieces, dim),
     "cumsum": lambda x, dim: x.cumsum(dim, dtype=x.dtype),
