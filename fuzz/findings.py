@@ -1,5 +1,6 @@
 """What the judge reports: a fault, and counts of what was checked."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -40,7 +41,8 @@ class Finding:
         if self.kind not in ("raised", "validation"):
             return self.kind
         # Numbers and names such as t3 vary with the case. So may the rest of a driver's message.
-        words = self.message.split()[: 40 if self.op else 8]
+        start = " ".join(self.message.split()[: 40 if self.op else 8])
+        words = re.sub(r", line \d+:", ":", start).split()
         return f"{self.kind}: {' '.join(x for x in words if not any(map(str.isdigit, x)))}"
 
     @property
