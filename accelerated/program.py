@@ -185,11 +185,9 @@ class VulkanProgram:
         """Those of the stages, and those that advance the state."""
         last, commits = next(reversed(self._made), None), len(schedule.commits)
         if last and (last.batch.wiring, len(last.schedule.commits)) == (batch.wiring, commits):
-            grids, plan = batch.grids(), last.plan
+            grids, commit = batch.grids(), last.plan.commit
             split = len(grids) - commits
-            return plan.commands.again(grids[:split]), plan.commit and plan.commit.again(
-                grids[split:]
-            )
+            return last.plan.commands.again(grids[:split]), commit and commit.again(grids[split:])
         bound = batch.bind(params, self._sets)
         split = len(bound) - commits
         commands = Commands(self._queue, self.slots.shared).dispatch(*bound[:split])

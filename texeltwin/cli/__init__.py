@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that all start quickly."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -29,6 +31,8 @@ for command in (
 
 
 def main() -> None:
+    # Collecting every imported module at exit would take a fifth of a short command's time.
+    atexit.register(gc.freeze)
     # A bare CI container may have an ASCII locale, and file names and reasons may be anything.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
