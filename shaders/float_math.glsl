@@ -5,9 +5,8 @@ const float LN2 = 0.693147180559945;
 const float SMALLEST_NORMAL = 1.17549435e-38;
 
 bool has_sign_bit(float x) { return floatBitsToInt(x) < 0; }
-float with_sign_of(float x, float size) {
-  return intBitsToFloat((floatBitsToInt(size) & 0x7fffffff) | (floatBitsToInt(x) & 0x80000000));
-}
+// Not by merging bits: with AVX-512, lavapipe's LLVM 15 can swap that instruction's operands.
+float with_sign_of(float x, float size) { return has_sign_bit(x) ? -abs(size) : abs(size); }
 float unless_nan(float x, float result) { return is_nan(x) ? x : result; }
 
 float op_add(float a, float b) { return a + b; }
