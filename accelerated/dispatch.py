@@ -81,6 +81,15 @@ def lanes(x: Tensor, dim: int, *jumps: int) -> Access:
     return Access(x, 1, stray & 3 == 0)
 
 
+def in_eights(x: Tensor, dim: int) -> bool:
+    """Whether it is a buffer of whole, aligned runs of eight along `dim`, counted from the end."""
+    stray = x.offset | x.sizes[dim]
+    for other, (size, stride) in enumerate(zip(x.sizes, x.strides), -len(x.sizes)):
+        if size > 1 and other != dim:
+            stray |= stride
+    return isinstance(x.resource, Buffer) and x.strides[dim] == 1 and stray & 7 == 0
+
+
 def space(sizes: Shape, order: Sequence[int], lane_dim: int | None = None) -> Shape:
     """A shader's Space: these sizes, counted through in `order` and in fours along `lane_dim`."""
     counts, divisors, total = list(sizes), [1] * len(sizes), 1

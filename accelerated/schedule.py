@@ -22,6 +22,7 @@ from texeltwin.reference.dtypes import Array, Shape, dtype_of
 from texeltwin.reference.graph import Graph, Metas, Node, Placement, check_limits
 from texeltwin.reference.inputs import Input
 from texeltwin.reference.op import Meta
+from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Options
 
 # These want their input's channels side by side.
@@ -81,10 +82,22 @@ class Scheduler:
         self._constants: dict[Hashable, Tensor] = {}
         fusable = list(chains(graph))
         self._chains = [(chain, tuple([x.output for x in chain])) for chain in fusable]
-        self._images = {node.inputs[0] for node in graph.nodes if node.op in _IMAGE_OPS}
+        self._images = {str(node.inputs[0]) for node in graph.nodes if node.op in _IMAGE_OPS}
         # Older lavapipes read a texture up to twice as fast as a buffer.
         self._textures = self._images | {x[-1].output for x in fusable if x[0].op == "convolution"}
         self.quickest_to_read = Placement("texture_3d") if device.is_old_lavapipe else ANYWHERE
+        # A colour image in a buffer would take a load for each channel of each pixel.
+        self._colours = {
+            x
+            for x in self._images
+            if len(shape := graph.bounds[x].shape) == 4 and 1 < shape[1] < 4 and not device.is_cpu
+        }
+        # A cast is a copy already, so such an input needs no upload of its own.
+        read = {
+            x for node in graph.nodes if node.op in OPS and node.op != "cast" for x in node.needs
+        }
+        casts = {node.inputs[0] for node in graph.nodes if node.op == "cast"}
+        self._cast_only = {x for x in casts - read if self.placement(str(x)) == ANYWHERE}
         self._states = {
             s.name: self.constant(s.name, s.name, s.start.view, self.placement(s.name))
             for s in graph.states
@@ -98,6 +111,8 @@ class Scheduler:
     def placement(self, name: str, default: Placement = ANYWHERE) -> Placement:
         if name in self._textures:
             default = self.quickest_to_read
+        if name in self._colours:
+            default = Placement("texture_3d", packed_dim=2)
         options, place = self.options, self.graph.placements.get(name, default)
         if options.storage is None and options.packed_dim is None:
             return place
@@ -154,6 +169,8 @@ class Scheduler:
         return placed.tensor, placed
 
     def allocate(self, name: str, order: Shape, time: int) -> Tensor:
+        if name in self._images:
+            order = channels_last(len(self.metas[name].shape))
         tensor, placed = self.transient(name, self.metas[name], self.placement(name), order, time)
         if placed:
             self._placed[name] = placed
@@ -207,9 +224,10 @@ class Scheduler:
         return schedule
 
     def _upload(self, name: str, staging: Tensor) -> Lowered:
+        if name in self._cast_only:
+            return Lowered(staging, None, [])
         step = Step(self, name)
-        order = channels_last(len(staging.sizes)) if name in self._images else ()
-        result = step.copy(staging, step.result(order))
+        result = step.copy(staging, step.result())
         return Lowered(result, self._placed.get(name), step.dispatches)
 
     def _lower(self, nodes: Sequence[Node], time: int) -> Lowered:

@@ -119,6 +119,12 @@ class Step:
         choice: T = known[key]
         return choice
 
+    def always(self, label: str, fact: bool) -> bool:
+        """Whether this has held at every shape so far. A kernel that relies on it changes once."""
+        key, known = (self.site, label, len(self.dispatches)), self.scheduler.choices
+        fact = known[key] = fact and known.get(key, True)
+        return fact
+
     @contextmanager
     def again(self) -> Iterator["Step"]:
         """For one turn of a loop over like parts. All turns make the same choices and kernels."""

@@ -10,8 +10,8 @@ import operator
 from texeltwin.accelerated.tiles import Product, Tile
 from texeltwin.reference.layout import ceil_div
 
-# Nanoseconds for each of the terms in `nanoseconds`: throughput, latency, and the ending.
-_WEIGHTS = {
+# Nanoseconds for each of the `terms`.
+WEIGHTS = {
     "direct": (
         (3.6, 0.12, 0.19, 8.1), (160.0, 22.0, 3.1, 3.1), (22.0, 59.0, 3.3, 5.5, 3200.0),
     ),
@@ -27,8 +27,12 @@ _COMPILING = 45
 _THREADS, _REGISTERS, _SHARED_BYTES = 2048, 65536, 200_000
 
 
-def nanoseconds(tile: Tile, product: Product, cores: int) -> float:
-    """Each pass is bound by what one core must get through, or by one workgroup's waiting."""
+def family_of(tile: Tile) -> str:
+    return "cooperative" if tile.side else "staged" if tile.turns else "direct"
+
+
+def terms(tile: Tile, product: Product, cores: int) -> tuple[tuple[float, ...], ...]:
+    """What a pass asks of one core, what it makes one workgroup wait for, and what comes once."""
     units, turns = tile.rows * tile.columns, tile.turns or 1
     registers = tile.workgroup * (48 + units * (8 if tile.side else 7))
     resident = min(
@@ -40,7 +44,7 @@ def nanoseconds(tile: Tile, product: Product, cores: int) -> float:
     loads = tile.loads[0] + 4 * tile.loads[1] if tile.turns else reads
     traffic = groups * tile.block_steps * (tile.block_rows + 4 * tile.block_quads)
     finished = units if tile.side else ceil_div(units, tile.slices)
-    terms = (
+    return (
         (warps * turns * units, warps * reads, traffic, warps),
         (waves, waves * turns * units, waves * reads, waves * loads),
         (
@@ -51,8 +55,12 @@ def nanoseconds(tile: Tile, product: Product, cores: int) -> float:
             1,
         ),
     )
-    weights = _WEIGHTS["cooperative" if tile.side else "staged" if tile.turns else "direct"]
-    throughput, latency, ending = (sum(map(operator.mul, *pair)) for pair in zip(terms, weights))
+
+
+def nanoseconds(tile: Tile, product: Product, cores: int) -> float:
+    """Each pass is bound by what one core must get through, or by one workgroup's waiting."""
+    pairs = zip(terms(tile, product, cores), WEIGHTS[family_of(tile)])
+    throughput, latency, ending = (sum(map(operator.mul, *pair)) for pair in pairs)
     return float(tile.passes(product) * math.hypot(throughput, latency) + ending)
 
 

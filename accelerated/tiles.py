@@ -10,7 +10,7 @@ from texeltwin.reference.layout import ceil_div
 # What a generic kernel has room for. Lavapipe's compile time grows with each of its arrays.
 _MAX_ROWS, _MAX_VECTORS, _MAX_LEFT_LOADS, _MAX_RIGHT_LOADS = 8, 16, 8, 2
 # Shared memory is taken from the L1 cache, so adding up slices claims no more than this for itself.
-_HANDING_VECTORS = 1024
+_HANDING_BYTES = 16384
 
 
 class Product(NamedTuple):
@@ -62,23 +62,31 @@ class Tile(NamedTuple):
         return -int(-self.block_rows * share // 1), -int(-self.block_quads * share // 1)
 
     @property
-    def staged_vectors(self) -> int:
+    def vector_bytes(self) -> int:
+        """Of four elements of an operand, in shared memory."""
+        return 8 if self.side else 16
+
+    @property
+    def _staged_bytes(self) -> int:
         pad, steps = 2 if self.side else 1, self.block_steps
-        return bool(self.turns) * (
-            self.block_rows * (steps + pad) + 4 * steps * (self.block_quads + pad)
-        )
+        vectors = self.block_rows * (steps + pad) + 4 * steps * (self.block_quads + pad)
+        return bool(self.turns) * vectors * self.vector_bytes
+
+    @property
+    def _unit_bytes(self) -> int:
+        """Of one unit of sums from every worker."""
+        return 4 * (self.side**2 or 4) * self.workgroup // self.subgroup
 
     @property
     def handful(self) -> int:
-        """How many vectors each invocation hands over at a time, when slices add up."""
-        room = max(self.staged_vectors, _HANDING_VECTORS) // self.workgroup
+        """How many units each worker hands over at a time, to be added up and finished."""
+        room = max(self._staged_bytes, _HANDING_BYTES, self._unit_bytes) // self._unit_bytes
         return math.gcd(self.rows * self.columns, 1 << room.bit_length() - 1)
 
     @property
     def shared_bytes(self) -> int:
-        if self.side:
-            return 8 * self.staged_vectors + 4 * self.side**2 * self.workgroup // self.subgroup
-        return 16 * max(self.staged_vectors, self.handful * self.workgroup * (self.slices > 1), 1)
+        hands_over = self.side > 0 or self.slices > 1
+        return max(self._staged_bytes, hands_over * self.handful * self._unit_bytes, 16)
 
     def workgroups(self, product: Product) -> int:
         across = ceil_div(product.columns, 4 * self.block_quads)
@@ -93,40 +101,38 @@ def settings(
     tile: Tile, specialized: bool, shared_bytes: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The parameters and the macros of its kernel."""
-    params = {
-        name: getattr(tile, name) for name in ("block_rows", "block_quads", "block_steps", "slices")
+    names = ("block_rows", "block_quads", "block_steps", "slices", "handful")
+    params = {name: getattr(tile, name) for name in names}
+    macros: dict[str, Any] = {
+        "WORKGROUP": tile.workgroup,
+        "SHARED_VECTORS": (tile.shared_bytes if specialized else shared_bytes) // tile.vector_bytes,
     }
-    macros = {"WORKGROUP": tile.workgroup}
     if tile.turns:
         loads = tile.loads if specialized else (_MAX_LEFT_LOADS, _MAX_RIGHT_LOADS)
         macros |= {"LEFT_LOADS": loads[0], "RIGHT_LOADS": loads[1]}
     if tile.side:
-        subgroups = tile.workgroup // tile.subgroup
-        vectors = (
-            tile.staged_vectors
-            if specialized
-            else (shared_bytes - 4 * tile.side**2 * subgroups) // 8
-        )
-        macros |= {
+        return params, macros | {
             "COOPERATIVE": 1,
             "SIDE": tile.side,
-            "SUBGROUPS": subgroups,
-            "SHARED_VECTORS": vectors,
+            "SUBGROUPS": tile.workgroup // tile.subgroup,
+            "TILE_ROWS": tile.rows,
+            "TILE_COLUMNS": tile.columns,
         }
-        return params, macros | {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns}
-    params |= {"tile_rows": tile.rows, "tile_quads": tile.columns, "handful": tile.handful}
-    return params, macros | {
+    return params | {"tile_rows": tile.rows, "tile_quads": tile.columns}, macros | {
         "STAGED": int(tile.turns > 0),
-        "SHARED_VECTORS": (tile.shared_bytes if specialized else shared_bytes) // 16,
         "MAX_TILE_ROWS": tile.rows if specialized else _MAX_ROWS,
         "MAX_TILE_VECTORS": tile.rows * tile.columns if specialized else _MAX_VECTORS,
+        # Only small products are sliced, and for them less code is faster.
+        "TURNS": "UNROLL" if specialized and tile.slices == 1 else "[[dont_unroll]]",
     }
 
 
 def _possible(tile: Tile, invocations: int, shared_bytes: int) -> bool:
     left, right = tile.loads
     stages = (
-        left <= _MAX_LEFT_LOADS and right <= _MAX_RIGHT_LOADS and tile.block_steps <= tile.workgroup
+        left <= _MAX_LEFT_LOADS
+        and right <= _MAX_RIGHT_LOADS
+        and tile.workgroup % math.lcm(tile.block_steps, tile.block_quads) == 0
     )
     return (
         tile.workgroup <= invocations
@@ -144,7 +150,7 @@ def plain_tiles(
         shapes += [(14, 4), (17, 4)]
     tiles = (
         Tile(*shape, workgroup // (across * slices), across, slices, turns)
-        for workgroup in sorted({min(invocations, size) for size in (128, 256)})
+        for workgroup in sorted({min(invocations, size) for size in (128, 256, 512)})
         for slices in (1, 2, 4, 8, 16, 32, 64)
         for across in ((4, 8, 16) if staged else (1, 2, 4, 8, 16, 32))
         for turns in ((1, 2, 4, 8) if staged else (0,))
@@ -159,9 +165,11 @@ def cooperative_tiles(
     invocations: int, shared_bytes: int, side: int, subgroup: int
 ) -> tuple[Tile, ...]:
     shapes = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4))
-    workers = ((2, 2, 1), (2, 1, 2), (1, 1, 4), (4, 2, 1), (2, 2, 2), (2, 1, 4), (1, 1, 8))
+    blocks = ((1, 1), (2, 1), (2, 2), (4, 1), (4, 2), (4, 4))
+    workers = [(*x, count // math.prod(x)) for count in (4, 8, 16) for x in blocks]
     tiles = (
         Tile(*a, *b, turns, side, subgroup)
-        for a, b, turns in itertools.product(shapes, workers, (1, 2, 4))
+        for a, b, turns in itertools.product(shapes, workers, (1, 2, 4, 8))
+        if b[2]
     )
     return tuple(tile for tile in tiles if _possible(tile, invocations, shared_bytes))

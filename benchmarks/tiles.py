@@ -2,8 +2,8 @@
 
     python -m benchmarks.tiles [--json FILE]
 
-This is the data that the cost model in accelerated/tile_cost.py is fitted to. All the processes
-compile first and then take turns, since an idle or shared GPU gives times that are far off.
+`benchmarks.tile_fit` fits the cost model to that file. All the processes compile first and then
+take turns, since an idle or shared GPU gives times that are far off.
 """
 
 import argparse
@@ -26,36 +26,47 @@ SHAPES = [
     (64, 64, 3, 56), (128, 128, 3, 28), (256, 256, 3, 14), (512, 512, 3, 7), (64, 256, 1, 56),
     (512, 128, 1, 28), (256, 1024, 1, 14), (2048, 512, 1, 7), (16, 96, 1, 112), (144, 24, 1, 56),
     (576, 96, 1, 14), (384, 1152, 1, 14), (1536, 384, 1, 11), (384, 384, 1, 11), (2048, 1000, 1, 1),
-    (128, 128, 3, 112), (768, 3072, 1, 28), (2048, 4096, 1, 64),
+    (128, 128, 3, 112), (768, 3072, 1, 28), (2048, 4096, 1, 64), (4, 64, 7, 112), (160, 960, 1, 7),
+    (256, 256, 3, 56), (64, 256, 1, 224), (1024, 256, 1, 56), (128, 512, 1, 28),
 ]  # fmt: skip
-REPEATS = 3
+# In a model, a layer may find its code and its weights in the cache, or only its code, or neither.
+WEIGHTS_READ = ("w", "other", "other")
 
 
-def graph_of(shape, dtype):
-    """The same convolution a few times, with next to nothing to upload or download."""
+def graph_of(shape, dtype, variants):
+    """For each variant: a read that empties the cache, an input, and the convolutions to time."""
     inputs, outputs, kernel, side = shape
-    rng = np.random.default_rng(0)
-    sizes = {"x": (1, inputs, side, side), "w": (outputs, inputs, kernel, kernel), "b": (outputs,)}
+    rng, weight = np.random.default_rng(0), (outputs, inputs, kernel, kernel)
+    sizes = {"x": (1, inputs, side, side), "w": weight, "other": weight, "b": (outputs,)}
     constants = {name: rng.random(size, np.float32).astype(dtype) for name, size in sizes.items()}
     attrs = {"stride": (1, 1), "padding": (kernel // 2,) * 2, "dilation": (1, 1), "groups": 1}
     attrs |= {"transposed": False, "output_padding": (0, 0)}
-    nodes = [Node("convolution", ("x", "w", "b"), f"y{i}", attrs) for i in range(REPEATS)]
-    return Graph((), tuple(nodes), (), constants, placements={"x": Placement("buffer", 2)})
+    nodes = [Node("full", (1.0,), "large", {"shape": (2**13, 2**12), "dtype": "float32"})]
+    chosen = {}
+    for i, variant in enumerate(variants):
+        nodes.append(Node("amax", ("large",), f"read{i}", {"dims": (1,), "keepdim": False}))
+        nodes.append(Node("neg", ("x",), f"x{i}"))
+        for j, name in enumerate(WEIGHTS_READ):
+            nodes.append(Node("convolution", (f"x{i}", name, "b"), f"sums{i}.{j}", attrs))
+            nodes.append(Node("relu", (f"sums{i}.{j}",), f"y{i}.{j}"))
+            if variant is not None:
+                chosen[f"sums{i}.{j}"] = variant
+    graph = Graph((), tuple(nodes), (), constants, placements={"x": Placement("buffer", 2)})
+    return graph, Options(variants=chosen)
+
+
+def seconds_of(program):
+    runs = [[x.duration for x in program.profile([]) if x.name[0] == "y"] for _ in range(3)]
+    return np.median(runs, 0).reshape(-1, len(WEIGHTS_READ)).mean(1).tolist()
 
 
 def serve(pipe, tasks):
-    graphs, programs = {}, []
-    for shape, dtype, variant in tasks:
-        graph = graphs.setdefault(
-            (shape, dtype), graphs.get((shape, dtype)) or graph_of(shape, dtype)
-        )
-        variants = {} if variant is None else {node.output: variant for node in graph.nodes}
-        programs.append(open_backend(Target()).compile(graph, Options(variants=variants)))
+    programs = [open_backend(Target()).compile(*graph_of(*task)) for task in tasks]
     pipe.send("ready")
     pipe.recv()
-    for _ in range(20):
+    for _ in range(10):
         programs[-1].run([])
-    pipe.send([min(timing.duration for timing in program.profile([])) for program in programs])
+    pipe.send([seconds_of(program) for program in programs])
     pipe.recv()
 
 
@@ -65,11 +76,10 @@ def candidates(product, dtype, count):
     limits = device.limits
     kinds = families(limits, limits.invocations, device.subgroup_size, dtype == "float16", True)
     for number, family in enumerate(kinds):
-        ranked = sorted(
-            range(len(family)), key=lambda i: nanoseconds(family[i], product, limits.cores)
-        )
+        small = [i for i, tile in enumerate(family) if tile.rows * tile.columns <= 16]
+        ranked = sorted(small, key=lambda i: nanoseconds(family[i], product, limits.cores))
         share = count // (1 if number == len(kinds) - 1 else 3 if dtype == "float32" else 10)
-        for i in ranked[: share // 2] + random.sample(ranked[share // 2 : 6 * share], share // 2):
+        for i in ranked[: share // 2] + random.sample(ranked[share // 2 : 3 * share], share // 2):
             # A variant's digits are the choices that a lowering makes: tuned or not comes first.
             yield 4 * (number + len(kinds) * i), family[i]
 
@@ -79,27 +89,29 @@ def main():
     parser.add_argument("--json", type=Path)
     parser.add_argument("--tiles", type=int, default=40, help="how many to try on each product")
     options = parser.parse_args()
-    problems, tasks = [], []
+    problems, tasks, cores = [], [], open_backend(Target()).device.limits.cores
     for dtype, shape in [(dtype, shape) for dtype in ("float32", "float16") for shape in SHAPES]:
         inputs, outputs, kernel, side = shape
         product = Product(1, side * side, outputs, kernel * kernel * inputs // 4)
         variants, tiles = zip(*candidates(product, dtype, options.tiles))
-        problems.append({"dtype": dtype, "shape": shape, "product": product, "tiles": tiles})
-        tasks += [(shape, dtype, variant) for variant in (None, *variants)]
-    context, count = multiprocessing.get_context("spawn"), os.cpu_count()
+        problems.append(
+            {"dtype": dtype, "shape": shape, "product": product, "cores": cores, "tiles": tiles}
+        )
+        tasks.append((shape, dtype, (None, *variants)))
+    context, count = multiprocessing.get_context("spawn"), min(os.cpu_count(), len(tasks))
     pipes = [context.Pipe() for _ in range(count)]
     for i, (_, theirs) in enumerate(pipes):
         context.Process(target=serve, args=(theirs, tasks[i::count]), daemon=True).start()
         theirs.close()
-    times = [0.0] * len(tasks)
+    times = [None] * len(tasks)
     for pipe, _ in pipes:
         pipe.recv()
     for i, (pipe, _) in enumerate(pipes):
         pipe.send("go")
         times[i::count] = pipe.recv()
-    for problem in problems:
-        chosen, *problem["seconds"] = [times.pop(0) for _ in range(len(problem["tiles"]) + 1)]
-        best, tile = min(zip(problem["seconds"], problem["tiles"]))
+    for problem, (chosen, *seconds) in zip(problems, times):
+        problem["seconds"] = seconds
+        best, tile = min(zip(seconds, problem["tiles"]))
         rate = 8e-12 * np.prod(problem["product"], dtype=float) / best
         result = f"chosen {1e6 * chosen:.1f} us, best {1e6 * best:.1f} us, {rate:.0f} TFLOP/s"
         print(f"{problem['dtype']} {problem['shape']}: {result}, {tuple(tile)}")

@@ -147,6 +147,13 @@ class Sketch:
             room //= max(dims[dim][0], 1)
         return dims
 
+    def eights(self, most: int) -> Size:
+        return self.fixed(8 * self.integer(1, most // 8))[0]
+
+    def in_buffer(self, x: Value, packed_dim: int) -> Value:
+        self.placements[x.name] = Placement("buffer", packed_dim)
+        return x
+
     def _name(self, prefix: str) -> str:
         return f"{prefix}{len(self.metas[0])}"
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 BUILT_IN = Path(__file__).parent
 # Each of these turns a tiled shader into another kernel.
-VARIANT_MACROS = ("STAGED", "COOPERATIVE")
+VARIANT_MACROS = ("STAGED", "COOPERATIVE", "WIDE")
 
 
 def shader_files(folder: Path) -> list[Path]:

@@ -6,51 +6,71 @@
 
 struct Row {
   ivec2 corner;
-  int image_start;
+  int x_start;
 };
 
 struct Step {
-  ivec2 tap;
-  int channel;
-  int group;
+  int count;
+  // From a window's corner to this tap.
+  ivec2 reach;
+  int x_offset;
+  int weight_start;
 };
 
-Index output_index(int group, int row, int channel) {
-  uvec3 place = uint(row) / uvec3(1, output_size.x, output_size.x * output_size.y);
-  return Index(ivec4(place.xy % uvec2(output_size), channel, group), ivec4(place.z, 0, 0, 0));
+// For a number that counts through three nested dims, of which the inner two have these sizes: the
+// number itself, and how many times each of those has wrapped.
+ivec3 wraps(int number, ivec2 sizes) { return ivec3(uint(number) / uvec3(1, sizes.x, sizes.x * sizes.y)); }
+
+// Where each dim follows on from the one inside it, only the first term is left, and no division.
+int offset_of(ivec3 wrapped, ivec2 sizes, ivec3 strides) {
+  ivec3 terms = wrapped * (strides - ivec3(0, sizes * strides.xy));
+  return terms.x + terms.y + terms.z;
 }
 
 Row row_at(int group, int row) {
-  Index index = output_index(group, row, 0);
-  ivec2 corner = window_corner(index.low.xy);
-  index.low.xy = ivec2(0);
-  return Row(corner, x_address(index));
+  ivec3 wrapped = wraps(row, output_size), strides = ivec3(x_access.strides.low.xy * stride, x_access.strides.high.x);
+  int first = x_address(Index(ivec4(-padding, 0, group), ivec4(0)));
+  return Row(window_corner(wrapped.xy - wrapped.yz * output_size), first + offset_of(wrapped, output_size, strides));
 }
 
 Step step_at(int group, int number) {
-  uint quads = uint(group_inputs + 3) / 4u, tap = uint(number) / quads;
-  return Step(ivec2(tap % uint(kernel.x), tap / uint(kernel.x)), int(uint(number) % quads * 4u), group);
+  ivec2 sizes = ivec2((group_inputs + 3) / 4, kernel.x);
+  ivec3 wrapped = kernel == ivec2(1) ? ivec3(number, 0, 0) : wraps(number, sizes);
+  ivec3 place = wrapped - ivec3(wrapped.yz * sizes, 0);
+  ivec3 weight_strides = ivec3(weight_access.strides.high.x, weight_access.strides.low.zw);
+  return Step(
+      lanes_within(group_inputs, 4 * place.x),
+      place.yz * dilation,
+      offset_of(wrapped, sizes, x_access.strides.low.zxy * ivec3(4, dilation)),
+      weight_texel_address(ivec2(0), 0, 0, group) + offset_of(wrapped, sizes, weight_strides));
 }
 
-vec4 left(Row row, Step step) {
-  ivec2 pixel;
-  bool inside = input_pixel(row.corner, step.tap, pixel) || padded == 0;
-  // A branch here would keep the loads of a tile from being in flight together.
-  ivec3 moves = ivec3(inside ? pixel : ivec2(0), step.channel) * x_access.strides.low.xyz;
-  vec4 values = x_load(row.image_start + moves.x + moves.y + moves.z, lanes_within(group_inputs, step.channel));
-  return mix(vec4(0), values, bvec4(inside));
+bool is_inside(Row row, Step step) {
+  uvec2 pixel = uvec2(row.corner + step.reach);
+  bool across = pixel.x < uint(size.x), down = pixel.y < uint(size.y);
+  return padded == 0 || across && down;
+}
+
+int left_address(Row row, Step step) { return row.x_start + step.x_offset; }
+
+int right_address(Step step, int element, int column) {
+  return step.weight_start + element * weight_access.strides.low.y + (column >> 2) * weight_access.strides.high.y;
 }
 
 // Prepacking pads the channels with zeros, so whole texels need no mask.
 mat4 right(Step step, int column) {
-  int address = weight_texel_address(step.tap, step.channel, column, step.group);
   mat4 block;
-  UNROLL for (int i = 0; i < 4; ++i) block[i] = weight_texel(address + i * weight_access.strides.low.y);
+  UNROLL for (int i = 0; i < 4; ++i) block[i] = weight_texel(right_address(step, i, column));
   return block;
 }
 
+#if WIDE
+uvec4 right_eight(Step step, int element, int column) { return weight_eight(right_address(step, element, column)); }
+#endif
+
 void finish(int group, int row, int column, vec4 sums) {
-  Index index = output_index(group, row, column);
+  ivec3 wrapped = in_one_line != 0 ? ivec3(row, 0, 0) : wraps(row, output_size);
+  Index index = Index(ivec4(wrapped.xy - wrapped.yz * output_size, column, group), ivec4(wrapped.z, 0, 0, 0));
   int count = lanes_within(columns, column);
   y_store(y_address(index), count, epilogue(sums, index, count));
 }

@@ -1,5 +1,5 @@
 // What follows a convolution or a matrix product in the same dispatch. Each stage that stands for
-// a node of its own rounds to y's dtype, so that an overflow shows just as it would unfused.
+// a node of its own overflows where y's dtype does, just as it would unfused.
 
 #include "math.glsl"
 
@@ -15,6 +15,8 @@ float activate(float x) {
   switch (activation) { activation_CASES }
   return x;
 }
+
+vec4 as_stored(vec4 x) { return y_DTYPE == FLOAT16 ? overflow_like_half(x) : x; }
 #endif
 
 // `index` is in y. The scale and shift are a batch norm's, folded on the host.
@@ -25,11 +27,11 @@ y_Texel epilogue(T4 sums, Index index, int count) {
   if (bias_present()) sums += bias_read(index, count);
 #if x_IS_FLOAT
 #if NORMALIZES
-  if (scale_present()) sums = y_narrow(sums) * scale_read(index, count) + shift_read(index, count);
+  if (scale_present()) sums = as_stored(sums) * scale_read(index, count) + shift_read(index, count);
 #endif
-  if (residual_present()) sums = y_narrow(sums) + residual_read(index, count);
+  if (residual_present()) sums = as_stored(sums) + residual_read(index, count);
   if (activation != activation_none_NUMBER) {
-    sums = y_narrow(sums);
+    sums = as_stored(sums);
     UNROLL for (int lane = 0; lane < 4; ++lane) sums[lane] = activate(sums[lane]);
   }
 #endif

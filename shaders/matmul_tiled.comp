@@ -22,7 +22,9 @@ Step step_at(int batch, int number) {
   return Step(4 * number, lanes_within(depth, 4 * number), other_address(element_of(batch, 4 * number, 0)));
 }
 
-vec4 left(Row row, Step step) { return x_load(row + step.depth * x_access.strides.low.x, step.count); }
+bool is_inside(Row row, Step step) { return true; }
+
+int left_address(Row row, Step step) { return row + step.depth * x_access.strides.low.x; }
 
 mat4 right(Step step, int column) {
   ivec2 strides = other_access.strides.low.xy;
@@ -36,6 +38,12 @@ mat4 right(Step step, int column) {
   }
   return other_by_depth != 0 ? transpose(block) : block;
 }
+
+#if WIDE
+uvec4 right_eight(Step step, int element, int column) {
+  return other_eight(step.other_start + element * other_access.strides.low.y + column);
+}
+#endif
 
 void finish(int batch, int row, int column, vec4 sums) {
   Index index = element_of(batch, row, column);

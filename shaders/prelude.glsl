@@ -64,13 +64,17 @@ bool is_inf(float x) { return (floatBitsToInt(x) & 0x7fffffff) == 0x7f800000; }
 bool is_finite(float x) { return (floatBitsToInt(x) & 0x7fffffff) < 0x7f800000; }
 bvec4 is_nan(vec4 x) { return greaterThan(floatBitsToInt(x) & 0x7fffffff, ivec4(0x7f800000)); }
 
+// From 2^16 on, an infinity. On a GPU, scaling by 2^112 and back costs less than a test.
+vec4 overflow_like_half(vec4 x) {
+  precise vec4 result = x * uintBitsToFloat(0x77800000u) * uintBitsToFloat(0x07800000u);
+  return result;
+}
+
 // To the nearest fp16 value, ties to even. A device's own conversion may truncate or saturate.
-// Adding a power of two that is 2^13 times as large pushes out the digits that fp16 lacks. Scaling
-// up by 2^112 and back then overflows just where fp16 does, and on a GPU costs less than a test.
+// Adding a power of two that is 2^13 times as large pushes out the digits that fp16 lacks.
 vec4 round_to_half(vec4 x) {
   uvec4 bits = floatBitsToUint(x);
   vec4 large = uintBitsToFloat(clamp(bits & 0x7f800000u, 0x38800000u, 0x47800000u)) * 8192.0;
   precise vec4 rounded = (abs(x) + large) - large;
-  precise vec4 size = rounded * uintBitsToFloat(0x77800000u) * uintBitsToFloat(0x07800000u);
-  return uintBitsToFloat(floatBitsToUint(size) | (bits & 0x80000000u));
+  return uintBitsToFloat(floatBitsToUint(overflow_like_half(rounded)) | (bits & 0x80000000u));
 }

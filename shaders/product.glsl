@@ -1,10 +1,15 @@
 // A product of a `rows` x depth matrix and a depth x `columns` one, for each of `batches`.
 // The depth is counted in `steps` of four. The including shader defines:
-//   Row row_at(batch, row)             what is the same all along one row of the left matrix
-//   Step step_at(batch, step)          what is the same for one step in every row
-//   vec4 left(Row, Step)               four elements of that row
-//   mat4 right(Step, column)           four vectors of columns, one for each of those elements
+//   Row row_at(batch, row)        what is the same all along one row of the left matrix, `x`
+//   Step step_at(batch, step)     what is the same for one step in every row, with its `count` of lanes
+//   bool is_inside(Row, Step)     false where the left matrix is zeros that are not stored
+//   int left_address(Row, Step)   of four elements of that row
+//   mat4 right(Step, column)      four vectors of columns, one for each of those elements
+//   uvec4 right_eight(Step, element, column)   if WIDE, the bits of eight columns for one of them
 //   void finish(batch, row, column, vec4 sums)
+//
+// A small product runs each instruction only a few times, and on its first turn waits for that to
+// come from memory. So less code is faster, and loops that need no unrolling are kept.
 
 // Where this workgroup's part of the result starts.
 struct Block {
@@ -14,15 +19,22 @@ struct Block {
 };
 
 Block own_block() {
-  int across = (columns + 4 * block_quads - 1) / (4 * block_quads);
-  int down = (rows + block_rows - 1) / block_rows;
-  int number = workgroup_number();
-  return Block(number / (across * down), number / across % down * block_rows, number % across * 4 * block_quads);
+  // Dividing by a constant is far cheaper without a sign.
+  uint across = uint(columns + 4 * block_quads - 1) / uint(4 * block_quads);
+  uint down = uint(rows + block_rows - 1) / uint(block_rows);
+  uint number = uint(workgroup_number()), line = number / across, batch = batches == 1 ? 0u : line / down;
+  return Block(int(batch), int(line - batch * down) * block_rows, int(number - line * across) * 4 * block_quads);
 }
+
+bool is_surplus(Block block) { return block.batch >= batches || block.row >= rows; }
+
+// One digit of this invocation's number in its workgroup.
+int digit(int unit, int base) { return int(gl_LocalInvocationID.x / uint(unit) % uint(base)); }
 
 // Past an edge, an invocation repeats the last row or columns, and drops what it gets.
 int within_rows(int row) { return rows % block_rows == 0 ? row : min(row, rows - 1); }
 int within_columns(int column) { return columns % (4 * block_quads) == 0 ? column : min(column, (columns - 1) & ~3); }
+bool is_past_edge(int row, int column) { return within_rows(row) != row || within_columns(column) != column; }
 
 // NVIDIA's compiler stops unrolling when a shader has grown large, and one index that is not a
 // constant then moves all the sums from registers to memory, at a quarter of the speed.

@@ -32,8 +32,13 @@ Sum across_row(Sum partial) {
   int local = int(gl_LocalInvocationID.x);
   partials[local] = partial;
   barrier();
-  UNROLL for (int reach = sharers / 2; reach > 0; reach /= 2) {
-    if (sharer() < reach) partials[local] = combine(partials[local], partials[local + reach * sharer_stride()]);
+  // Eight at a time, since a round costs a barrier.
+  UNROLL for (int left = sharers; left > 1; left /= 8) {
+    int reach = max(left / 8, 1);
+    if (sharer() < reach) {
+      UNROLL for (int k = reach; k < left; k += reach) partial = combine(partial, partials[local + k * sharer_stride()]);
+      partials[local] = partial;
+    }
     barrier();
   }
   partial = partials[local - sharer() * sharer_stride()];

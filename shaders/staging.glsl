@@ -1,57 +1,100 @@
 // Brings a product's operands into shared memory, a block at a time. A workgroup's block of the
 // result has block_rows rows and block_quads vectors across, and each pass takes block_steps steps
-// of the depth. Define Staged, the vector type to hold, and PAD, which spreads rows over the banks.
+// of the depth. Define Staged, the type that holds four elements, `to_staged`, and PAD, which
+// spreads rows over the banks.
 
 shared Staged staged[SHARED_VECTORS];
 
 int left_slot(int row, int step) { return row * (block_steps + PAD) + step; }
 int right_slot(int depth, int quad) { return left_slot(block_rows, 0) + depth * (block_quads + PAD) + quad; }
 
-Row staged_rows[LEFT_LOADS];
-// The next block of each operand, fetched while this one is multiplied.
-Staged next_lefts[LEFT_LOADS];
-Staged next_rights[4 * RIGHT_LOADS];
+// An Item is what one load brings: SPAN vectors. Working out addresses takes most of a pass, so
+// the fewer loads the better.
+#if WIDE
+#define Item uvec4
+#define SPAN 2
+Item left_item(Row row, Step step) { return x_eight(left_address(row, step)); }
+void put(int slot, Item item) {
+  staged[slot] = item.xy;
+  staged[slot + 1] = item.zw;
+}
+#else
+#define Item Staged
+#define SPAN 1
+Item left_item(Row row, Step step) { return to_staged(x_load(left_address(row, step), step.count)); }
+void put(int slot, Item item) { staged[slot] = item; }
+#endif
 
-int left_loads() { return (block_rows * block_steps + WORKGROUP - 1) / WORKGROUP; }
+// An invocation moves one step of several rows of the left operand.
+int left_row(int i) { return digit(block_steps / SPAN, WORKGROUP) + i * (WORKGROUP * SPAN / block_steps); }
+int left_step() { return digit(1, block_steps / SPAN) * SPAN; }
+int left_loads() { return (block_rows * block_steps / SPAN + WORKGROUP - 1) / WORKGROUP; }
+bool has_left(int i) { return block_rows * block_steps / SPAN % WORKGROUP == 0 || left_row(i) < block_rows; }
+
+// Of the right one it moves one column of items, in several steps: every SPAN-th element of each.
+int right_step(int i) { return digit(block_quads, WORKGROUP) + i * (WORKGROUP / block_quads); }
+int right_element(int k) { return digit(block_quads / SPAN, SPAN) + k * SPAN; }
+int right_quad() { return digit(1, block_quads / SPAN) * SPAN; }
 int right_loads() { return (block_quads * block_steps + WORKGROUP - 1) / WORKGROUP; }
-// The i-th of the items that this invocation moves.
-int item(int i) { return int(gl_LocalInvocationID.x) + i * WORKGROUP; }
+bool has_right(int i) { return block_quads * block_steps % WORKGROUP == 0 || right_step(i) < block_steps; }
 
+bool exists(int step) { return steps % block_steps == 0 || step < steps; }
+
+Row staged_rows[LEFT_LOADS];
+Item next_lefts[LEFT_LOADS];
+Item next_rights[4 * RIGHT_LOADS];
+
+// Nothing here may use what it loads, or it would wait for that before the multiplying starts.
 void fetch(Block block, int first_step) {
-  bool whole = steps % block_steps == 0;
-  int number = first_step + item(0) % block_steps;
-  Step step = step_at(block.batch, min(number, steps - 1));
+  int number = first_step + left_step(), column = within_columns(block.column + 4 * right_quad()) & -4 * SPAN;
+  Step step = step_at(block.batch, number);
   UNROLL for (int i = 0; i < left_loads(); ++i) {
-    Staged values = Staged(left(staged_rows[i], step));
-    next_lefts[i] = whole || number < steps ? values : Staged(0);
+    Item item = Item(0);
+    if (exists(number) && is_inside(staged_rows[i], step)) item = left_item(staged_rows[i], step);
+    next_lefts[i] = item;
   }
   UNROLL for (int i = 0; i < right_loads(); ++i) {
-    if (block_quads * block_steps % WORKGROUP != 0 && item(i) >= block_quads * block_steps) continue;
-    number = first_step + item(i) / block_quads;
-    mat4 values = right(step_at(block.batch, min(number, steps - 1)), within_columns(block.column + 4 * (item(i) % block_quads)));
-    UNROLL for (int k = 0; k < 4; ++k) {
-      next_rights[4 * i + k] = whole || number < steps ? Staged(values[k]) : Staged(0);
+    number = first_step + right_step(i);
+    UNROLL for (int k = 0; k < 4 / SPAN; ++k) next_rights[4 * i + k] = Item(0);
+    if (has_right(i) && exists(number)) {
+      step = step_at(block.batch, number);
+#if WIDE
+      UNROLL for (int k = 0; k < 2; ++k) next_rights[4 * i + k] = right_eight(step, right_element(k), column);
+#else
+      mat4 values = right(step, column);
+      UNROLL for (int k = 0; k < 4; ++k) next_rights[4 * i + k] = to_staged(values[k]);
+#endif
     }
   }
 }
 
-// Call this for first_step = 0, block_steps, ... Afterwards, shared memory holds those steps.
-void stage(Block block, int first_step) {
+void stage() {
   UNROLL for (int i = 0; i < left_loads(); ++i) {
-    int row = item(i) / block_steps;
-    if (row < block_rows) staged[left_slot(row, item(0) % block_steps)] = next_lefts[i];
+    if (has_left(i)) put(left_slot(left_row(i), left_step()), next_lefts[i]);
   }
-  UNROLL for (int i = 0; i < 4 * right_loads(); ++i) {
-    int depth = 4 * (item(i / 4) / block_quads) + i % 4;
-    if (depth < 4 * block_steps) staged[right_slot(depth, item(i / 4) % block_quads)] = next_rights[i];
+  UNROLL for (int i = 0; i < right_loads(); ++i) {
+    UNROLL for (int k = 0; k < 4 / SPAN; ++k) {
+      if (has_right(i)) put(right_slot(4 * right_step(i) + right_element(k), right_quad()), next_rights[4 * i + k]);
+    }
   }
-  barrier();
-  if (first_step + block_steps < steps) fetch(block, first_step + block_steps);
 }
 
-void start_staging(Block block) {
+// Add the product of what is in shared memory to the sums.
+void multiply();
+
+// Each block is fetched while the one before it is multiplied.
+void run_passes(Block block) {
   UNROLL for (int i = 0; i < left_loads(); ++i) {
-    staged_rows[i] = row_at(block.batch, within_rows(block.row + min(item(i) / block_steps, block_rows - 1)));
+    staged_rows[i] = row_at(block.batch, within_rows(block.row + (has_left(i) ? left_row(i) : 0)));
   }
-  if (steps > 0) fetch(block, 0);
+  [[dont_unroll]] for (int first_step = 0;; first_step += block_steps) {
+    if (first_step < steps) fetch(block, first_step);
+    if (first_step > 0) {
+      multiply();
+      barrier();
+    }
+    if (first_step >= steps) break;
+    stage();
+    barrier();
+  }
 }

@@ -205,6 +205,18 @@ X_Texel X_texel(int address) {
   return texel;
 }
 
+#if X_DTYPE == FLOAT16 && defined(X_BUFFER_BINDING)
+X_BUFFER(X_Eights) { uvec4 items[]; } X_eights[X_PAGES];
+
+// The bits of eight elements of a buffer, from an address that is a multiple of eight.
+uvec4 X_eight(int address) {
+  note_read(X_access, address | 4);
+  uvec4 bits;
+  X_AT(address) bits = X_eights[page].items[at >> 3];
+  return bits;
+}
+#endif
+
 X_Lane X_element(int address) {
 #if defined(X_BUFFER_BINDING) && X_BYTES >= 4
   if (X_access.storage == BUFFER) {

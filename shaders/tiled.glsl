@@ -5,6 +5,7 @@
 #if STAGED
 #define Staged vec4
 #define PAD 1
+Staged to_staged(vec4 values) { return values; }
 #include "staging.glsl"
 #else
 shared vec4 staged[SHARED_VECTORS];
@@ -38,44 +39,50 @@ void accumulate(int quad, mat4 rights) {
   }
 }
 
-void main() {
-  Block block = own_block();
-  if (block.batch >= batches) return;
-  // A tile's rows and vectors are spread out, so that neighbouring invocations touch neighbours.
-  int across = block_quads / tile_quads, down = block_rows / tile_rows;
-  int local = int(gl_LocalInvocationID.x);
-  int own_quad = local % across;
-  int vectors = tile_rows * tile_quads;
-  UNROLL for (int i = 0; i < vectors; ++i) sums[i] = vec4(0);
+// A tile's rows and vectors are spread out, so that neighbouring invocations touch neighbours.
+int across() { return block_quads / tile_quads; }
+int down() { return block_rows / tile_rows; }
+int own_row(int i) { return digit(across() * (STAGED != 0 ? 1 : slices), down()) + i * down(); }
+int own_quad(int j) { return digit(1, across()) + j * across(); }
+int slice_stride() { return across() * (STAGED != 0 ? down() : 1); }
+int own_slice() { return digit(slice_stride(), slices); }
 
 #if STAGED
-  int own_row = local / across % down, slice_stride = across * down, slice = local / slice_stride;
-  start_staging(block);
-  for (int first_step = 0; first_step < steps; first_step += block_steps) {
-    stage(block, first_step);
-    UNROLL for (int turn = 0; turn < block_steps / slices; ++turn) {
-      int step = turn * slices + slice;
-      UNROLL for (int i = 0; i < tile_rows; ++i) lefts[i] = staged[left_slot(own_row + i * down, step)];
-      UNROLL for (int j = 0; j < tile_quads; ++j) {
-        mat4 rights;
-        UNROLL for (int k = 0; k < 4; ++k) rights[k] = staged[right_slot(4 * step + k, own_quad + j * across)];
-        accumulate(j, rights);
-      }
+void multiply() {
+  TURNS for (int turn = 0; turn < block_steps / slices; ++turn) {
+    int step = turn * slices + own_slice();
+    UNROLL for (int i = 0; i < tile_rows; ++i) lefts[i] = staged[left_slot(own_row(i), step)];
+    UNROLL for (int j = 0; j < tile_quads; ++j) {
+      mat4 rights;
+      UNROLL for (int k = 0; k < 4; ++k) rights[k] = staged[right_slot(4 * step + k, own_quad(j))];
+      accumulate(j, rights);
     }
-    barrier();
   }
+}
 #else
-  int own_row = local / (across * slices), slice_stride = across, slice = local / across % slices;
+// A branch here would keep the loads of a tile from being in flight together.
+vec4 left(Row row, Step step) {
+  bool inside = is_inside(row, step);
+  return mix(vec4(0), x_load(inside ? left_address(row, step) : x_access.offset, step.count), bvec4(inside));
+}
+
+void run_passes(Block block) {
   Row lines[MAX_TILE_ROWS];
-  UNROLL for (int i = 0; i < tile_rows; ++i) lines[i] = row_at(block.batch, within_rows(block.row + own_row + i * down));
-  for (int number = slice; number < steps; number += slices) {
+  UNROLL for (int i = 0; i < tile_rows; ++i) lines[i] = row_at(block.batch, within_rows(block.row + own_row(i)));
+  for (int number = own_slice(); number < steps; number += slices) {
     Step step = step_at(block.batch, number);
     UNROLL for (int i = 0; i < tile_rows; ++i) lefts[i] = left(lines[i], step);
-    UNROLL for (int j = 0; j < tile_quads; ++j) {
-      accumulate(j, right(step, within_columns(block.column + 4 * (own_quad + j * across))));
-    }
+    UNROLL for (int j = 0; j < tile_quads; ++j) accumulate(j, right(step, within_columns(block.column + 4 * own_quad(j))));
   }
+}
 #endif
+
+void main() {
+  Block block = own_block();
+  if (is_surplus(block)) return;
+  int local = int(gl_LocalInvocationID.x), slice = own_slice(), vectors = tile_rows * tile_quads;
+  UNROLL for (int i = 0; i < vectors; ++i) sums[i] = vec4(0);
+  run_passes(block);
 
 #if MAX_TILE_VECTORS > 16
   UNROLL for (int i = 0; i < vectors; ++i) totals[i] = sums[i];
@@ -88,13 +95,13 @@ void main() {
       barrier();
     }
     ENDING for (int turn = 0; turn * slices < handful; ++turn) {
-      int place = turn * slices + slice, vector = first + place;
-      int row = block.row + own_row + vector / tile_quads * down;
-      int column = block.column + 4 * (own_quad + vector % tile_quads * across);
-      if (place >= handful || row >= rows || column >= columns) continue;
+      int place = turn * slices + slice;
+      int row = block.row + own_row(int(uint(first + place) / uint(tile_quads)));
+      int column = block.column + 4 * own_quad(int(uint(first + place) % uint(tile_quads)));
+      if (place >= handful || is_past_edge(row, column)) continue;
       vec4 total = slices > 1 ? vec4(0) : sum_at(first + turn);
       UNROLL for (int other = 0; other < (slices > 1 ? slices : 0); ++other) {
-        total += staged[place * WORKGROUP + local + (other - slice) * slice_stride];
+        total += staged[place * WORKGROUP + local + (other - slice) * slice_stride()];
       }
       finish(block.batch, row, column, total);
     }

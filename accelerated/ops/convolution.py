@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from texeltwin.accelerated.dispatch import Access, Choice, lanes, space
+from texeltwin.accelerated.dispatch import Access, Choice, in_eights, lanes, space
 from texeltwin.accelerated.ops import epilogue
 from texeltwin.accelerated.ops.epilogue import Epilogue
 from texeltwin.accelerated.ops.normalization import per_channel
@@ -199,6 +199,12 @@ def _phases(window: dict[str, Any], axis: int, size: int, transposed: bool) -> I
         yield _Phase(range(max(reached, 0), size), range(0), 0, 1)
 
 
+def _is_one_line(x: Tensor) -> bool:
+    """Whether each line of pixels, and each image, follows on from the last."""
+    (images, _, height, width), (image, _, line, pixel) = x.sizes, x.strides
+    return line == width * pixel and (images == 1 or image == height * line)
+
+
 def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
     window, results = conv.window(x), {"y": y, **after.tensors}
     phases = (_phases(window, i, y.sizes[3 - i], conv.transposed) for i in (0, 1))
@@ -217,6 +223,7 @@ def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after:
         params = {
             "output_size": (width, height),
             "group_inputs": conv.group_inputs,
+            "in_one_line": all(map(_is_one_line, tensors.values())),
             "padded": conv.transposed or any(conv.padding),
             **window,
             "padding": (across.padding, down.padding),
@@ -228,8 +235,12 @@ def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after:
         steps = len(across.taps) * len(down.taps) * ceil_div(conv.group_inputs, 4)
         product = Product(conv.groups, y.sizes[0] * height * width, conv.group_outputs, steps)
         target, inputs = grouped.pop("y"), {**grouped, "weight": taps}
+        wide = conv.method(y.is_texture) == "rows" and conv.group_outputs % 8 == 0
+        wide = wide and in_eights(grouped["x"].tensor, -3)
         with step.again() as part:
-            dispatch_product(part, "conv_tiled", product, target, inputs, params, NORMALIZES=1)
+            dispatch_product(
+                part, "conv_tiled", product, target, inputs, params, wide=wide, NORMALIZES=1
+            )
 
 
 @lowers("convolution")

@@ -1,6 +1,6 @@
 import math
 
-from texeltwin.accelerated.dispatch import Access, lanes, space
+from texeltwin.accelerated.dispatch import Access, in_eights, lanes, space
 from texeltwin.accelerated.ops import epilogue
 from texeltwin.accelerated.ops.epilogue import Epilogue
 from texeltwin.accelerated.ops.normalization import softmax
@@ -63,6 +63,7 @@ def _tiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> 
             "other": lanes(other, -2 if by_depth else -1),
         },
         {"batch_space": batches, "depth": depth, "other_by_depth": by_depth, **after.params},
+        wide=in_eights(tensors["x"], -1) and in_eights(other, -1),
         NORMALIZES=0,
     )
 

@@ -64,8 +64,10 @@ def dispatch_product(
     y: Access,
     inputs: Mapping[str, Access],
     params: Mapping[str, Any],
+    wide: bool,
     **defines: Any,
 ) -> None:
+    """`wide` says that both factors can be read eight elements at a time."""
     halves = all(inputs[name].tensor.dtype == "float16" for name in inputs.keys() & _FACTORS)
     device = (step.limits, step.max_workgroup, step.scheduler.subgroup, halves, step.specialized)
     family = step.choose("family", families(*device), lambda: ())
@@ -85,6 +87,7 @@ def dispatch_product(
     if per_pass * tile.passes(product) > step.max_loops:
         tile, per_pass = Tile(1, 1, 1, 1, tile.workgroup), 1 if step.specialized else 4
     shape, macros = settings(tile, step.specialized, step.limits.shared_bytes)
+    defines["WIDE"] = int(step.always("wide", wide) and tile.side > 0)
     params = {**product._asdict(), **shape, **params}
     loops = per_pass * tile.passes(product)
     site = None

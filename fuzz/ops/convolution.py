@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-from texeltwin.fuzz.ops.matrix import with_followers
+from texeltwin.fuzz.ops.matrix import draws_wide, with_followers
 from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
 from texeltwin.reference.ops.convolution import span
 
@@ -41,7 +41,11 @@ def _axis(sketch: Sketch, least: int, kernel: int, transposed: bool) -> _Axis:
 
 @grows("convolution", weight=26)
 def convolution(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, sketch.pick(((4,), (4,), (4,), (3,))), least=1, fixed=[1])
+    if wide := draws_wide(sketch, dtype):
+        dims = [sketch.size(2, 1), sketch.eights(24), sketch.size(6, 1), sketch.size(7, 1)]
+        x = sketch.in_buffer(sketch.source(dims, dtype), 2)
+    else:
+        x = sketch.tensor(dtype, sketch.pick(((4,), (4,), (4,), (3,))), least=1, fixed=[1])
     channels, method = x.dims[1][0], sketch.pick(_METHODS)
     transposed, pixels = method == "transposed", x.numel // channels
     groups = channels if "depthwise" in method else 1
@@ -54,6 +58,8 @@ def convolution(sketch: Sketch, op: str, dtype: str) -> Value:
     )
     if groups > 1 and outputs > 1 and sketch.chance(40):
         outputs = 4
+    if wide and groups < channels:
+        outputs = sketch.eights(24 if groups == 1 else 8)[0]
     most = 3 if channels // groups * outputs > 100 else 5
     kernel = [sketch.integer(1, most) for _ in x.dims[2:]]
     if method in ("pointwise", "square depthwise"):
@@ -76,4 +82,6 @@ def convolution(sketch: Sketch, op: str, dtype: str) -> Value:
         output_padding=output_padding,
         groups=groups,
     )
+    if wide:
+        sketch.in_buffer(result, 2)
     return with_followers(sketch, result, normalizable=True)

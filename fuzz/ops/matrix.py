@@ -46,11 +46,21 @@ def with_followers(sketch: Sketch, x: Value, normalizable: bool = False) -> Valu
     )
 
 
+def draws_wide(sketch: Sketch, dtype: str) -> bool:
+    """Whether to suit kernels that load eight halves at once, which chance seldom would."""
+    return dtype == "float16" and sketch.chance(15)
+
+
 @grows("matmul", weight=14)
 def matmul(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, range(2, 6))
+    if wide := draws_wide(sketch, dtype):
+        dims = [sketch.size(3), sketch.size(20), sketch.eights(72)][sketch.integer(0, 1) :]
+        x, columns = sketch.in_buffer(sketch.source(dims, dtype), 0), sketch.eights(40)
+    else:
+        x = sketch.tensor(dtype, range(2, 6))
+        length = x.dims[-1][0]
+        columns = sketch.size(max(3000 * length // max(x.numel, 1), 2) if length < 40 else 24)
     *batch, rows, depth = x.dims
-    columns = sketch.size(max(3000 * depth[0] // max(x.numel, 1), 2) if depth[0] < 40 else 24)
     other_batch = (
         sketch.broadcasting(batch)
         if x.numel * columns[0] < 3000 * rows[0] and sketch.chance(60)
@@ -59,6 +69,8 @@ def matmul(sketch: Sketch, op: str, dtype: str) -> Value:
     if not batch and sketch.chance(10):
         batch = other_batch = [sketch.size(3)]
     other = sketch.shaped([*other_batch, depth, columns], dtype, MODERATE, constant=50)
+    if wide:
+        sketch.in_buffer(other, 0)
     bias = None
     if sketch.chance(50):
         bias = sketch.source(
