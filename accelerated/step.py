@@ -109,15 +109,18 @@ class Step:
 
     def choose(self, label: str, options: Sequence[T], best: Callable[[], T]) -> T:
         """One of several ways that are all right: the best at the bound, or the one under test."""
-        key = (self.site, label, len(self.dispatches))
-        if self._variant is not None:
-            self._variant, digit = divmod(self._variant, len(options))
-            return options[digit]
-        known = self.scheduler.choices
+        if self._variant is None:
+            return self.keep(label, best)
+        self._variant, digit = divmod(self._variant, len(options))
+        return options[digit]
+
+    def keep(self, label: str, work_out: Callable[[], T]) -> T:
+        """What this gave at the bound, so that other shapes need no other kernel."""
+        key, known = (self.site, label, len(self.dispatches)), self.scheduler.choices
         if key not in known:
-            known[key] = best()
-        choice: T = known[key]
-        return choice
+            known[key] = work_out()
+        answer: T = known[key]
+        return answer
 
     def always(self, label: str, fact: bool) -> bool:
         """Whether this has held at every shape so far. A kernel that relies on it changes once."""

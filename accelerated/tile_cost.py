@@ -13,13 +13,19 @@ from texeltwin.reference.layout import ceil_div
 # Nanoseconds for each of the `terms`.
 WEIGHTS = {
     "direct": (
-        (3.6, 0.12, 0.19, 8.1), (160.0, 22.0, 3.1, 3.1), (22.0, 59.0, 3.3, 5.5, 3200.0),
+        (0.61, 1.4, 0.11, 0.036, 0.18, 29),
+        (230, 0, 0, 18),
+        (0, 0, 19, 0, 0, 0.001, 160, 2200),
     ),
     "staged": (
-        (2.3, 0.39, 0.27, 4.9), (420.0, 0, 0, 0.3), (0.017, 57.0, 0.017, 9.2, 3000.0),
+        (0.94, 1.1, 0.82, 4.7, 0.1, 0),
+        (38, 7.2, 0.13, 49),
+        (33, 95, 30, 8.1, 4.5, 1000, 21, 2100),
     ),
     "cooperative": (
-        (0, 0.11, 0.19, 18.0), (300.0, 16.0, 0, 9.6), (0, 0.024, 0.12, 40.0, 3300.0),
+        (0, 0, 0.95, 1.3, 0.14, 0),
+        (460, 5.3, 0, 0),
+        (0, 95, 22, 21, 14, 0, 6, 3600),
     ),
 }  # fmt: skip
 # A large tile takes a CPU long to compile, which a small product would never earn back.
@@ -34,24 +40,31 @@ def family_of(tile: Tile) -> str:
 def terms(tile: Tile, product: Product, cores: int) -> tuple[tuple[float, ...], ...]:
     """What a pass asks of one core, what it makes one workgroup wait for, and what comes once."""
     units, turns = tile.rows * tile.columns, tile.turns or 1
-    registers = tile.workgroup * (48 + units * (8 if tile.side else 7))
+    loads = tile.loads[0] + 4 * tile.loads[1] if tile.turns else tile.rows + 4 * tile.columns
+    registers = tile.workgroup * (
+        32 + units * (8 if tile.side else 6) + loads * tile.vector_bytes // 4
+    )
     resident = min(
         _THREADS // tile.workgroup, _REGISTERS // registers, _SHARED_BYTES // tile.shared_bytes
     )
     groups = ceil_div(tile.workgroups(product), cores)
     waves, warps = ceil_div(groups, max(resident, 1)), groups * tile.workgroup / 32
     reads = turns * (tile.rows + tile.columns * (1 if tile.side else 4))
-    loads = tile.loads[0] + 4 * tile.loads[1] if tile.turns else reads
     traffic = groups * tile.block_steps * (tile.block_rows + 4 * tile.block_quads)
     finished = units if tile.side else ceil_div(units, tile.slices)
+    work = warps * turns * units
     return (
-        (warps * turns * units, warps * reads, traffic, warps),
+        (work, work * (tile.slices > 1), warps * reads, warps * loads, traffic, warps),
         (waves, waves * turns * units, waves * reads, waves * loads),
         (
             waves * units * (tile.slices > 1),
             waves * finished,
             waves * tile.slices,
             warps * units,
+            warps * finished,
+            waves,
+            # Code, which is slow to fetch for its first turn.
+            loads + units * (turns if tile.side or tile.slices == 1 else 1),
             1,
         ),
     )

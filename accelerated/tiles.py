@@ -136,6 +136,8 @@ def _possible(tile: Tile, invocations: int, shared_bytes: int) -> bool:
     )
     return (
         tile.workgroup <= invocations
+        # A core has too few registers for the largest tiles in the largest workgroups.
+        and (tile.workgroup <= 256 or tile.rows * tile.columns <= 8)
         and tile.shared_bytes <= shared_bytes
         and (stages or not tile.turns)
     )

@@ -98,7 +98,7 @@ FAULTS = {
     ),
     "tanh overflows to NaN": ("ggml e9c4d9c7", "shaders/float_math.glsl", "min(abs(x), 20.0));", "abs(x));"),
     "softmax does not subtract the maximum": (
-        "ExecuTorch 1bd74b39a9", "shaders/softmax.comp", "peak = across_row(peak);", "peak = vec4(0);",
+        "ExecuTorch 1bd74b39a9", "shaders/softmax.glsl", "peak = across_row(peak);", "peak = vec4(0);",
     ),
     "aligned corners divide by zero": (
         "ggml da6b57bf", "accelerated/ops/sampling.py",

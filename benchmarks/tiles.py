@@ -11,10 +11,12 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.timing import median_seconds
 from texeltwin.accelerated.ops.product import families
 from texeltwin.accelerated.tile_cost import nanoseconds
 from texeltwin.accelerated.tiles import Product
@@ -28,6 +30,7 @@ SHAPES = [
     (576, 96, 1, 14), (384, 1152, 1, 14), (1536, 384, 1, 11), (384, 384, 1, 11), (2048, 1000, 1, 1),
     (128, 128, 3, 112), (768, 3072, 1, 28), (2048, 4096, 1, 64), (4, 64, 7, 112), (160, 960, 1, 7),
     (256, 256, 3, 56), (64, 256, 1, 224), (1024, 256, 1, 56), (128, 512, 1, 28),
+    (384, 1536, 1, 45), (1536, 384, 1, 45), (512, 512, 3, 28), (96, 24, 1, 56), (32, 192, 1, 28),
 ]  # fmt: skip
 # In a model, a layer may find its code and its weights in the cache, or only its code, or neither.
 WEIGHTS_READ = ("w", "other", "other")
@@ -64,10 +67,9 @@ def serve(pipe, tasks):
     programs = [open_backend(Target()).compile(*graph_of(*task)) for task in tasks]
     pipe.send("ready")
     pipe.recv()
-    for _ in range(10):
-        programs[-1].run([])
+    median_seconds(lambda: programs[0].run([]), calls=5)  # This raises the GPU's clocks.
     pipe.send([seconds_of(program) for program in programs])
-    pipe.recv()
+    signal.pause()  # Closing now would disturb the next process's turn.
 
 
 def candidates(product, dtype, count):

@@ -8,6 +8,9 @@
 int workgroup_number() { return int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x); }
 int invocation_number() { return workgroup_number() * WORKGROUP + int(gl_LocalInvocationID.x); }
 
+// One digit of this invocation's number in its workgroup.
+int digit(int unit, int base) { return int(gl_LocalInvocationID.x / uint(unit) % uint(base)); }
+
 int inner(Index a, Index b) {
   ivec4 products = a.low * b.low + a.high * b.high;
   return products.x + products.y + products.z + products.w;

@@ -22,14 +22,21 @@ x_Texel values_of(int turn) { return x_read(index_of(turn), lanes_of(turn)); }
 #define KEPT(turn, result) (result)
 #endif
 
-void begin_row(int first, int count) {
+// For a kernel that fills `held` by itself.
+void enter_row(int first, int count) {
   start = row_start();
   first_step = first;
   end_step = min(first + count, steps_end());
+}
+
+// Surplus turns read the last step again, since a branch would make each load wait for the last.
+Index index_to_read(int turn) { return row_step(start, min(step_of(turn), reduced.total - 1)); }
+
+void begin_row(int first, int count) {
+  enter_row(first, count);
 #if HELD > 0
-  // Surplus turns read the last step again, since a branch would make each load wait for the last.
   UNROLL for (int turn = 0; turn < HELD; ++turn) {
-    Index index = row_step(start, min(step_of(turn), reduced.total - 1));
+    Index index = index_to_read(turn);
     held[turn] = x_read(index, lanes_at(index));
   }
 #endif

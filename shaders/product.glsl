@@ -28,9 +28,6 @@ Block own_block() {
 
 bool is_surplus(Block block) { return block.batch >= batches || block.row >= rows; }
 
-// One digit of this invocation's number in its workgroup.
-int digit(int unit, int base) { return int(gl_LocalInvocationID.x / uint(unit) % uint(base)); }
-
 // Past an edge, an invocation repeats the last row or columns, and drops what it gets.
 int within_rows(int row) { return rows % block_rows == 0 ? row : min(row, rows - 1); }
 int within_columns(int column) { return columns % (4 * block_quads) == 0 ? column : min(column, (columns - 1) & ~3); }

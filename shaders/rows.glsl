@@ -8,12 +8,9 @@ shared Sum partials[WORKGROUP];
 
 // Neighbouring invocations go where memory is contiguous: along the row, or across rows.
 int sharer_stride() { return lanes_reduced != 0 ? 1 : WORKGROUP / sharers; }
-int sharer() { return int(gl_LocalInvocationID.x) / sharer_stride() % sharers; }
-
-int row_number() {
-  int local = int(gl_LocalInvocationID.x), per_group = WORKGROUP / sharers;
-  return workgroup_number() * per_group + (lanes_reduced != 0 ? local / sharers : local % per_group);
-}
+int sharer() { return digit(sharer_stride(), sharers); }
+int row_in_group() { return digit(lanes_reduced != 0 ? sharers : 1, WORKGROUP / sharers); }
+int row_number() { return workgroup_number() * (WORKGROUP / sharers) + row_in_group(); }
 
 // Surplus invocations must still reach every barrier, so they take a row of no steps.
 int steps_end() { return row_number() < kept.total ? reduced.total : 0; }

@@ -3,18 +3,13 @@ import math
 from texeltwin.accelerated.dispatch import Access, in_eights, lanes, space
 from texeltwin.accelerated.ops import epilogue
 from texeltwin.accelerated.ops.epilogue import Epilogue
-from texeltwin.accelerated.ops.normalization import softmax
 from texeltwin.accelerated.ops.product import dispatch_product
 from texeltwin.accelerated.step import ANYWHERE, Step, lowers
 from texeltwin.accelerated.tensor import Tensor
 from texeltwin.accelerated.tiles import Product
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.graph import Placement
-from texeltwin.reference.layout import ceil_div, round_up
-from texeltwin.reference.op import broadcast
-
-# How many of an attention's scores exist at once.
-_MAX_SCORES = 1 << 26
+from texeltwin.reference.layout import ceil_div
 
 
 def _untiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
@@ -96,40 +91,3 @@ def matmul(step: Step, *, alpha: float) -> Tensor:
     place = Placement(packed_dim=1) if step.scheduler.is_cpu else ANYWHERE
     x, other, bias = step.operand(0), step.operand(1, place=place), step.operand(2)
     return multiply(step, x, other, step.result(), epilogue.fused(step, bias, alpha))
-
-
-def _attend(
-    step: Step, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, y: Tensor, scale: float
-) -> None:
-    sizes = mask.sizes
-
-    def rows(label: str) -> Tensor:
-        """In fp32, as PyTorch keeps them, and padded so that every row is aligned."""
-        padded = step.scratch(label, (*sizes[:-1], round_up(sizes[-1])), "float32")
-        return padded.strided(sizes, padded.strides)
-
-    scores = multiply(
-        step, q, k.transpose(), rows("scores"), epilogue.plain(mask, sizes, "float32", scale)
-    )
-    weights = softmax(step, scores, rows("weights"), len(sizes) - 1, hidden_is_zero=True)
-    multiply(step, weights, v, y, epilogue.plain(Tensor.literal(None, y.dtype), y.sizes, y.dtype))
-
-
-@lowers("attention")
-def attention(step: Step, *, scale: float) -> Tensor:
-    """A band of queries at a time, so that memory does not grow as the square of the length."""
-    q, k, v, mask = step.operands()
-    batch, queries, keys = broadcast(q.sizes[:-2], k.sizes[:-2]), q.sizes[-2], k.sizes[-2]
-    # Laid out like the queries, the heads merge again without a copy.
-    like_queries = len(q.sizes) == len(step.meta.shape) and q.lane_dim == -1
-    y = step.result(q.dim_order if like_queries else ())
-    most = step.choose("scores", (_MAX_SCORES, _MAX_SCORES, 256), lambda: _MAX_SCORES)
-    height = round_up(most // (math.prod(batch) * keys or 1) or 1)
-    for start in range(0, queries, height):
-        band = range(queries)[start : start + height]
-        q_band, mask_band, y_band = (
-            x.slice(len(x.sizes) - 2, band) for x in (q, mask.expand((*batch, queries, keys)), y)
-        )
-        with step.again() as part:
-            _attend(part, q_band, k, v, mask_band, y_band, scale)
-    return y

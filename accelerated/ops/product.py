@@ -95,7 +95,7 @@ def dispatch_product(
         # It compiles slowly and divides quickly, so products with the same paths share a kernel.
         paths = [(x.tensor.resource.storage, x.aligned, x.step) for x in (y, *inputs.values())]
         # A long product repays a kernel of its own. Its depth at the bounds serves every shape.
-        depth = step.choose("depth", (0,), lambda: product.steps * (tile.rows * tile.columns > 16))
+        depth = step.keep("depth", lambda: product.steps * (tile.rows * tile.columns > 16))
         site = (tile, depth, *paths, *(x for x in params.values() if isinstance(x, bool | Choice)))
     step.dispatch(
         shader,

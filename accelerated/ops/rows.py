@@ -9,6 +9,7 @@ from texeltwin.accelerated.dispatch import lanes, space, unit
 from texeltwin.accelerated.memory import ITEM_SIZES
 from texeltwin.accelerated.step import Step
 from texeltwin.accelerated.tensor import Tensor
+from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.layout import ceil_div
 
 # How many invocations it takes to keep one core of a GPU busy.
@@ -54,6 +55,17 @@ def _neighbours(x: Tensor) -> int:
     return max(16 // ITEM_SIZES[x.dtype], 4)
 
 
+def row_params(sizes: Shape, order: Sequence[int], dims: Sequence[int], dim: int) -> dict[str, Any]:
+    """For rows along `dims`, counted through in `order`, with the lanes along `dim`."""
+    return {
+        "kept": space(tuple([1 if d in dims else n for d, n in enumerate(sizes)]), order, dim),
+        "reduced": space(tuple([n if d in dims else 1 for d, n in enumerate(sizes)]), order, dim),
+        "lane_axis": unit(dim),
+        "lane_size": sizes[dim] if -dim <= len(sizes) else 1,
+        "lanes_reduced": len(sizes) + dim in dims,
+    }
+
+
 def over_rows(
     step: Step,
     shader: str,
@@ -72,12 +84,14 @@ def over_rows(
     `holds` says that the shader is built on passes.glsl, and so can keep a row in registers.
     """
     x = inputs["x"]
-    rank, order = len(x.sizes), x.dim_order
     dim = _lane_dim(x, y) if dim is None else dim
-    lanes_reduced = rank + dim in dims
-    kept = space(tuple(1 if d in dims else size for d, size in enumerate(x.sizes)), order, dim)
-    reduced = space(tuple(size if d in dims else 1 for d, size in enumerate(x.sizes)), order, dim)
-    rows, steps = kept[-1], min(reduced[-1], max_steps or reduced[-1])
+    division = row_params(x.sizes, x.dim_order, dims, dim)
+    rows, length, lanes_reduced = (
+        division["kept"][-1],
+        division["reduced"][-1],
+        division["lanes_reduced"],
+    )
+    steps = min(length, max_steps or length)
     most = min(step.max_workgroup, 1024)
     options = [1 << i for i in range(most.bit_length())]
     best = functools.partial(_best_sharers, step, x, rows, steps, passes, holds, lanes_reduced)
@@ -94,15 +108,7 @@ def over_rows(
         ceil_div(rows, workgroup // sharers) if math.prod(y.sizes) else 0,
         lanes(y, dim),
         {name: lanes(tensor.expand(x.sizes), dim) for name, tensor in inputs.items()},
-        {
-            "kept": kept,
-            "reduced": reduced,
-            "lane_axis": unit(dim),
-            "lane_size": x.sizes[dim] if -dim <= rank else 1,
-            "lanes_reduced": lanes_reduced,
-            "sharers": sharers,
-            **params,
-        },
+        {**division, "sharers": sharers, **params},
         loops=passes * turns,
         WORKGROUP=workgroup,
         HELD=held if 0 < turns <= held else 0,

@@ -1,6 +1,7 @@
 """Importing this package fills the registry of growers, one module per family of ops."""
 
 from texeltwin.fuzz.ops import (  # noqa: F401
+    attention,
     convolution,
     creation,
     elementwise,

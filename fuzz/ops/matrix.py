@@ -1,12 +1,9 @@
 from collections.abc import Callable
 
-import numpy as np
-
 from texeltwin.accelerated.fusion import ACTIVATIONS
-from texeltwin.fuzz.data import Random
 from texeltwin.fuzz.ops.normalization import add_batch_norm
 from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
-from texeltwin.reference.dtypes import FLOATS, Array, Shape
+from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.ops.elementwise import ARITIES
 
 # Each that our twin fuses, and clamp twice, since it has operands.
@@ -80,23 +77,3 @@ def matmul(sketch: Sketch, op: str, dtype: str) -> Value:
         )
     alpha = sketch.pick((1, 1, 1, 1, 0.5, -2.0, 0.3)) if dtype in FLOATS else 1
     return with_followers(sketch, sketch.tuned(op, x, other, bias, alpha=alpha))
-
-
-@grows("attention", weight=4)
-def attention(sketch: Sketch, op: str, dtype: str) -> Value:
-    q = sketch.tensor(dtype, range(2, 5), kind="signed")
-    *batch, queries, depth = q.dims
-    count = sketch.size(40 if q.numel < 200 else 9)
-    shared = sketch.broadcasting(batch)
-    k = sketch.shaped([*shared, count, depth], dtype, MODERATE)
-    v = sketch.source([*shared, count, sketch.size(17)], dtype)
-
-    def hiding(rng: Random, shape: Shape, _: int) -> Array:
-        return np.where(rng.random(shape) < 0.4, -np.inf, rng.integers(-2, 1, shape)).astype(dtype)
-
-    mask = None
-    if sketch.chance(50):
-        mask = sketch.source(
-            sketch.broadcasting([*batch, queries, count]), dtype, hiding, constant=30
-        )
-    return sketch.tuned(op, q, k, v, mask, scale=sketch.pick((1.0, 0.25, 0.35, 8.0)))

@@ -2,6 +2,7 @@
 
 from texeltwin.reference.op import OPS
 from texeltwin.reference.ops import (  # noqa: F401
+    attention,
     convolution,
     creation,
     elementwise,

@@ -1,4 +1,4 @@
-"""Matrix products and attention. Float sums accumulate in fp32."""
+"""Matrix products. Float sums accumulate in fp32."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,6 @@ from texeltwin.reference.dtypes import FLOATS, NUMBERS, Array
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.estimate import ULP, Estimate, finite_size, summation_error, unjudged_where
 from texeltwin.reference.op import Meta, broadcast, common_dtype, declare, error_of, fp32
-from texeltwin.reference.ops.normalization import softmax
 
 
 def product_error(
@@ -41,7 +40,7 @@ def product_error(
     return error + summation_error(size + finite_size(bias.value) + error, terms + 1, a, b, bias)
 
 
-def _matmul_shape(a: Meta, b: Meta, bias: Meta | None, *, alpha: float) -> Meta:
+def matmul_shape(a: Meta, b: Meta, bias: Meta | None, *, alpha: float) -> Meta:
     """alpha * a @ b + bias. The batch dims broadcast, and so does the bias."""
     if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
         raise Error(f"cannot multiply shapes {a.shape} and {b.shape}")
@@ -70,31 +69,4 @@ def _matmul_bound(
     )
 
 
-declare("matmul", NUMBERS, _matmul_shape, matmul, _matmul_bound)
-
-
-def _attention_shape(q: Meta, k: Meta, v: Meta, mask: Meta | None, *, scale: float) -> Meta:
-    """softmax(scale * q @ k.T + mask) @ v. A row that the mask hides completely gives zeros."""
-    keys = Meta((*k.shape[:-2], *k.shape[:-3:-1]), k.dtype)
-    return _matmul_shape(_matmul_shape(q, keys, mask, alpha=scale), v, None, alpha=1)
-
-
-def _hidden(scores: Array) -> Array:
-    return np.asarray((scores == -np.inf).all(-1, keepdims=True))
-
-
-def attention(q: Array, k: Array, v: Array, mask: Array | None, *, scale: float) -> Array:
-    scores = matmul(q, k.mT, mask, alpha=scale)
-    return np.asarray(np.where(_hidden(scores), 0.0, softmax(scores, dim=-1)) @ v)
-
-
-def _attention_bound(
-    result: Array, q: Estimate, k: Estimate, v: Estimate, mask: Estimate | None, *, scale: float
-) -> Array:
-    scores = fp32("matmul", q, Estimate(k.value.mT, k.error.mT, k.given), mask, alpha=scale)
-    weights = fp32("softmax", scores, dim=-1)
-    weights = Estimate(np.where(_hidden(scores.value), 0.0, weights.value), weights.error)
-    return error_of(fp32("matmul", weights, v, None, alpha=1), result)
-
-
-declare("attention", FLOATS, _attention_shape, attention, _attention_bound)
+declare("matmul", NUMBERS, matmul_shape, matmul, _matmul_bound)

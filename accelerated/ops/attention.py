@@ -1,0 +1,125 @@
+"""Attention: in one kernel where it is small, and otherwise as two products around a softmax."""
+
+import math
+
+from texeltwin.accelerated.dispatch import lanes
+from texeltwin.accelerated.ops import epilogue
+from texeltwin.accelerated.ops.matrix import multiply
+from texeltwin.accelerated.ops.normalization import softmax
+from texeltwin.accelerated.ops.rows import row_params
+from texeltwin.accelerated.step import Step, lowers
+from texeltwin.accelerated.tensor import Tensor
+from texeltwin.reference.layout import ceil_div, round_up
+from texeltwin.reference.op import broadcast
+
+# How many of an attention's scores exist at once.
+_MAX_SCORES = 1 << 26
+# The products are quicker once each core has more multiplications than this, unless the vectors
+# are so short that the time goes on storing the scores.
+_FUSED_WORK, _SHORT = 600_000, 32
+# How many keys one invocation can take, and how many share a row.
+_MAX_HELD, _MAX_SHARERS = 4, 256
+# The vectors of shared memory in a generic kernel. With its partial sums, any device has that many.
+_GENERIC_ROOM = 768
+
+
+def _power_from(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _plan(step: Step, rows: int, keys: int, depth: int) -> tuple[int, int, int, int]:
+    """The fused kernel's workgroup, sharers, room in shared memory, and keys for each sharer."""
+    sharers = min(_power_from(max(ceil_div(keys, 2), 64)), _MAX_SHARERS, step.max_workgroup)
+    if not step.specialized:
+        return step.max_workgroup, sharers, _GENERIC_ROOM, _MAX_HELD
+    # Two rows in a workgroup share its reads, but first every core needs a workgroup.
+    workgroup = min(sharers * (2 if rows > step.limits.cores else 1), step.max_workgroup)
+    room = workgroup // sharers * (keys + round_up(depth))
+    return workgroup, sharers, room, min(ceil_div(keys, sharers), _MAX_HELD)
+
+
+def _fused(
+    step: Step, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, y: Tensor, scale: float
+) -> bool:
+    """False if the kernel does not suit these tensors."""
+    sizes, depth, width = mask.sizes, q.sizes[-1], y.sizes[-1]
+    keys, rows = sizes[-1], math.prod(sizes[:-2]) * ceil_div(sizes[-2], 4)
+    workgroup, sharers, room, held = step.keep("plan", lambda: _plan(step, rows, keys, depth))
+    options = [1 << i for i in range(workgroup.bit_length())]
+    sharers = step.choose("sharers", options[::-1][:4], lambda: sharers)
+    across = min(_power_from(ceil_div(width, 4)), sharers)
+    turns, slices = ceil_div(keys, sharers), sharers // across
+    loops = (held + 2) * depth + ceil_div(width, 4 * across) * (2 * keys // slices + 4 * slices)
+    if not (
+        0 < turns <= held
+        and (y.lane_dim == -1 or not y.is_texture)
+        and y.sizes[:-1] == sizes[:-1]
+        and workgroup // sharers * (keys + round_up(depth)) <= room
+        and 16 * (workgroup + room) <= step.limits.shared_bytes
+        and loops <= step.max_loops
+    ):
+        return False
+    x, k, v = (t.expand(sizes[:-2] + t.sizes[-2:]) for t in (q, k, v))
+    last = len(sizes) - 1
+    step.dispatch(
+        "attention",
+        ceil_div(rows, workgroup // sharers),
+        lanes(y, -1),
+        {"x": lanes(x, -2), "k": lanes(k, -1), "v": lanes(v, -1), "mask": lanes(mask, -2)},
+        {
+            **row_params(sizes, range(last + 1), [last], -2),
+            "sharers": sharers,
+            "take_log": False,
+            "hidden_is_zero": True,
+            "depth": depth,
+            "width": width,
+            "across": across,
+            "scale": float(scale),
+        },
+        loops=loops,
+        WORKGROUP=workgroup,
+        ROOM=room,
+        HELD=held,
+    )
+    return True
+
+
+def _unfused(
+    step: Step, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, y: Tensor, scale: float
+) -> None:
+    sizes = mask.sizes
+
+    def rows(label: str) -> Tensor:
+        """In fp32, as PyTorch keeps them, and padded so that every row is aligned."""
+        padded = step.scratch(label, (*sizes[:-1], round_up(sizes[-1])), "float32")
+        return padded.strided(sizes, padded.strides)
+
+    scores = multiply(
+        step, q, k.transpose(), rows("scores"), epilogue.plain(mask, sizes, "float32", scale)
+    )
+    weights = softmax(step, scores, rows("weights"), len(sizes) - 1, hidden_is_zero=True)
+    multiply(step, weights, v, y, epilogue.plain(Tensor.literal(None, y.dtype), y.sizes, y.dtype))
+
+
+@lowers("attention")
+def attention(step: Step, *, scale: float) -> Tensor:
+    q, k, v, mask = step.operands()
+    batch, queries, keys = broadcast(q.sizes[:-2], k.sizes[:-2]), q.sizes[-2], k.sizes[-2]
+    mask = mask.expand((*batch, queries, keys))
+    # Laid out like the queries, the heads merge again without a copy.
+    like_queries = len(q.sizes) == len(step.meta.shape) and q.lane_dim == -1
+    y = step.result(q.dim_order if like_queries else ())
+    length, scores = q.sizes[-1] + v.sizes[-1], math.prod(batch) * round_up(queries) * keys
+    small = length <= 2 * _SHORT or scores * length <= _FUSED_WORK * step.limits.cores
+    fuses = step.choose("fused", (False, True), lambda: small and not step.scheduler.is_cpu)
+    if not y.numel or (fuses and _fused(step, q, k, v, mask, y, scale)):
+        return y
+    # A band of queries at a time, so that memory does not grow as the square of the length.
+    most = step.choose("scores", (_MAX_SCORES, _MAX_SCORES, 256), lambda: _MAX_SCORES)
+    height = round_up(most // (math.prod(batch) * keys or 1) or 1)
+    for start in range(0, queries, height):
+        band = range(queries)[start : start + height]
+        q_band, mask_band, y_band = (x.slice(len(x.sizes) - 2, band) for x in (q, mask, y))
+        with step.again() as part:
+            _unfused(part, q_band, k, v, mask_band, y_band, scale)
+    return y

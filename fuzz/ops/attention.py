@@ -1,0 +1,25 @@
+import numpy as np
+
+from texeltwin.fuzz.data import Random
+from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
+from texeltwin.reference.dtypes import Array, Shape
+
+
+@grows("attention", weight=4)
+def attention(sketch: Sketch, op: str, dtype: str) -> Value:
+    q = sketch.tensor(dtype, range(2, 5), kind="signed")
+    *batch, queries, depth = q.dims
+    count = sketch.size(40 if q.numel < 200 else 9)
+    shared = sketch.broadcasting(batch)
+    k = sketch.shaped([*shared, count, depth], dtype, MODERATE)
+    v = sketch.source([*shared, count, sketch.size(17)], dtype)
+
+    def hiding(rng: Random, shape: Shape, _: int) -> Array:
+        return np.where(rng.random(shape) < 0.4, -np.inf, rng.integers(-2, 1, shape)).astype(dtype)
+
+    mask = None
+    if sketch.chance(50):
+        mask = sketch.source(
+            sketch.broadcasting([*batch, queries, count]), dtype, hiding, constant=30
+        )
+    return sketch.tuned(op, q, k, v, mask, scale=sketch.pick((1.0, 0.25, 0.35, 8.0)))
