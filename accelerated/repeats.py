@@ -105,6 +105,8 @@ class Repeats:
     def __init__(self, forms: Forms) -> None:
         self._forms = forms
         self.followers: dict[str, _Follower] = {}
+        # The followers that do no work, and so need no turn: ask `view` for those that are read.
+        self.views: set[str] = set()
         self._leaders: dict[Hashable, str] = {}
         self._footprints: dict[str, _Footprint] = {}
         self._steps: dict[str, Lowered] = {}
@@ -127,6 +129,8 @@ class Repeats:
         doubts = {pair for pair in pairs if pair[0] != pair[1]} - self._doubted
         self._doubted |= doubts
         self.followers[name] = _Follower(leader, footprint, doubts)
+        if not (doubts or step.dispatches):
+            self.views.add(name)
         return _moved(self._steps[leader], footprint)  # So that they share their kernels at once.
 
     def reuse(self, name: str, lower: Callable[[], Lowered], known: Known) -> Lowered:
@@ -141,6 +145,10 @@ class Repeats:
             if _geometry(known(own)) != _geometry(known(other)):
                 raise OutdatedError
         return _moved(self._steps[leader], footprint)
+
+    def view(self, name: str) -> Tensor:
+        leader, footprint, _ = self.followers[name]
+        return _moved(self._steps[leader], footprint).result
 
     def _origin(self, name: str) -> str:
         """A value that is like this one at every shape."""

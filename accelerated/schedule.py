@@ -123,8 +123,8 @@ class Scheduler:
         return self.failures.setdefault(message, len(self.failures) + 1)
 
     def value(self, name: str, place: Placement = ANYWHERE) -> Tensor:
-        if name in self._values:
-            return self._values[name]
+        if isinstance(known := self._known(name), Tensor):
+            return known
         place = self.placement(name, place)
         return self.constant((name, place), name, lambda: self.graph.constants[name], place)
 
@@ -189,6 +189,8 @@ class Scheduler:
         return self._schedule(metas, self._repeats.learn)
 
     def _known(self, name: str) -> Any:
+        if name in self._repeats.views:
+            return self._repeats.view(name)
         return self._values.get(name) or self.metas[name]
 
     def _schedule(self, metas: Metas, through: Pass) -> Schedule:
@@ -206,6 +208,8 @@ class Scheduler:
                 schedule.inputs[position] = staging
                 add(x.name, (), through(x.name, partial(self._upload, x.name, staging), known))
         for time, (chain, names) in enumerate(self._chains, 1):
+            if names[-1] in self._repeats.views:
+                continue
             if metas[names[0]] == metas[names[-1]]:
                 add(names[-1], names, through(names[-1], partial(self._lower, chain, time), known))
                 continue

@@ -46,8 +46,8 @@ FAULTS = {
     ),
     "a reduction over two dims cannot have one packed": (
         "ExecuTorch 3f0896a5d9", "accelerated/ops/rows.py",
-        "    lanes_reduced = rank + dim in dims\n",
-        "    lanes_reduced = rank + dim in dims\n    assert not (x.is_texture and lanes_reduced and len(dims) == 2)\n",
+        "    options = [1 << i",
+        "    assert not (x.is_texture and lanes_reduced and len(dims) == 2)\n    options = [1 << i",
     ),
     "the depthwise tile ignores dilation": (
         "ExecuTorch d2295139ce", "accelerated/ops/convolution.py", " and conv.dilation[1] == 1", "",
@@ -83,7 +83,7 @@ FAULTS = {
         "ExecuTorch e500fee673", "accelerated/commands.py", "or _overlap(written, self._reads)", "",
     ),
     "scratch is sized by one dim and indexed by another": (
-        "ExecuTorch 24a1865767", "accelerated/ops/matrix.py",
+        "ExecuTorch 24a1865767", "accelerated/ops/attention.py",
         "(*sizes[:-1], round_up(sizes[-1]))", "(*sizes[:-2], q.sizes[-1], round_up(sizes[-1]))",
     ),
     "a large constant becomes infinite in fp16": (

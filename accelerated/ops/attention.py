@@ -50,14 +50,15 @@ def _fused(
     across = min(_power_from(ceil_div(width, 4)), sharers)
     turns, slices = ceil_div(keys, sharers), sharers // across
     loops = (held + 2) * depth + ceil_div(width, 4 * across) * (2 * keys // slices + 4 * slices)
-    if not (
-        0 < turns <= held
+    suits = (
+        turns <= held
         and (y.lane_dim == -1 or not y.is_texture)
         and y.sizes[:-1] == sizes[:-1]
         and workgroup // sharers * (keys + round_up(depth)) <= room
         and 16 * (workgroup + room) <= step.limits.shared_bytes
         and loops <= step.max_loops
-    ):
+    )
+    if not (keys and step.always("suits", suits)):
         return False
     x, k, v = (t.expand(sizes[:-2] + t.sizes[-2:]) for t in (q, k, v))
     last = len(sizes) - 1
