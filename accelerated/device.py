@@ -1,6 +1,7 @@
 """A logical device with one compute queue, shared by every model on it."""
 
 import threading
+import time
 from contextlib import nullcontext
 from typing import Any
 
@@ -25,6 +26,8 @@ _FEATURES = {
 }
 _CORE_FEATURES = ("shaderInt16", "shaderInt64", "shaderStorageBufferArrayDynamicIndexing")
 _TYPICAL_CORES = {"discrete GPU": 48, "CPU": 1}
+# A thread that sleeps on a fence can take 0.1 ms to wake, so a short run is awaited awake.
+_POLL_SECONDS = 0.004
 
 
 class Device:
@@ -161,11 +164,21 @@ class Device:
         with self._queue_lock:
             check(lib.vkQueueSubmit(self._queue, 1, info, fence[0]), "vkQueueSubmit")
         try:
-            check(lib.vkWaitForFences(self.handle, 1, fence, 1, 2**64 - 1), "vkWaitForFences")
-        finally:  # Ctrl-C arrives as the wait returns, and must not leave the fence set.
-            lib.vkResetFences(self.handle, 1, fence)
+            if not self.is_cpu:
+                self._poll(fence[0])
+        finally:  # Even after Ctrl-C the work must end, before its memory is used again or freed.
+            try:
+                check(lib.vkWaitForFences(self.handle, 1, fence, 1, 2**64 - 1), "vkWaitForFences")
+            finally:
+                lib.vkResetFences(self.handle, 1, fence)
         if self.instance.messages:
             self.check_messages()
+
+    def _poll(self, fence: Any) -> None:
+        end = time.perf_counter() + _POLL_SECONDS
+        while lib.vkGetFenceStatus(self.handle, fence) == vk.VK_NOT_READY:
+            if time.perf_counter() > end:
+                return
 
     def check_messages(self) -> None:
         messages, self.instance.messages = self.instance.messages, []

@@ -5,7 +5,7 @@ so there is no separate resize rule to go stale.
 """
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,7 +16,7 @@ from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import UnsupportedError
 from texeltwin.reference.graph import Node, Placement
-from texeltwin.reference.layout import ceil_div
+from texeltwin.reference.layout import MAX_RANK, ceil_div
 from texeltwin.reference.op import Meta
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ LOWERINGS: dict[str, Lowering] = {}
 ANYWHERE, ANY_BUFFER = Placement(), Placement("buffer")
 # A generic kernel keeps the loops over lanes that a specialized one unrolls.
 _GENERIC_LOOPS = 10
+# How many elements to write side by side while transposing.
+_PATCH = 16
 
 
 def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
@@ -38,6 +40,16 @@ def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
         return lowering
 
     return register
+
+
+def _crossed_dims(y: Tensor, inputs: Iterable[Tensor]) -> list[int]:
+    """The dims along which inputs lie that do not lie like `y`, if `y` divides into patches."""
+    rank, dim = len(y.sizes), y.lane_dim
+    if not (-dim <= rank < MAX_RANK and y.sizes[dim] and y.sizes[dim] % _PATCH == 0):
+        return []
+    return [
+        rank + x.lane_dim for x in inputs if abs(x.strides[dim]) > 1 and -rank <= x.lane_dim != dim
+    ]
 
 
 @dataclass
@@ -195,11 +207,12 @@ class Step:
         params: Mapping[str, Any] = {},
         *,
         apart: Sequence[int] = (),
+        order: Shape = (),
         loops: int = 0,
         failure: str = "",
         **defines: Any,
     ) -> Tensor:
-        """Run a shader built on each.glsl.
+        """Run a shader built on each.glsl, through `y` in `order`, or else in its memory's order.
 
         Along the dims in `apart`, counted from the end, it treats each lane differently. Along the
         others, the input tensors must have the sizes of `y`.
@@ -210,7 +223,7 @@ class Step:
             name: x if isinstance(x, Access) else lanes(x, dim) if together else Access(x)
             for name, x in inputs.items()
         }
-        texels = space(y.sizes, y.dim_order, dim)
+        texels = space(y.sizes, order or y.dim_order, dim)
         params = {
             "space": texels,
             "lane_axis": unit(dim),
@@ -256,7 +269,17 @@ class Step:
             self.each(shader, y.strided(row, (1,)), flat, params, failure=failure, **defines)
             return y
         expanded = {name: x.expand(y.sizes) for name, x in inputs.items()}
-        return self.each(shader, y, expanded, params, failure=failure, **defines)
+        target = y
+        order: Shape = ()
+        if self.always("crosses", bool(across := _crossed_dims(y, expanded.values()))):
+            # Neighbours take a patch of both dims, so that neither side uses a scrap of each line.
+            dim, count = len(y.sizes) + y.lane_dim, y.sizes[y.lane_dim] // _PATCH
+            target = y.split(dim, count)
+            expanded = {name: x.split(dim, count) for name, x in expanded.items()}
+            inner = (across[0] + (across[0] > dim), dim + 1)
+            order = (*[d for d in target.dim_order if d not in inner], *inner)
+        self.each(shader, target, expanded, params, order=order, failure=failure, **defines)
+        return y
 
     def copy(self, x: Tensor, y: Tensor) -> Tensor:
         return self.map("copy", y, {"x": x})

@@ -13,6 +13,7 @@ from benchmarks.networks import network
 from benchmarks.timing import median_seconds
 from texeltwin.accelerated.backend import VulkanBackend
 from texeltwin.accelerated.memory import Use
+from texeltwin.accelerated.ops import product
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.reference import Options
 
@@ -47,7 +48,9 @@ def compiling_and_memory():
         module, x = network(name)
         graph = tt.from_torch(module, (x,))
         first = seconds(tt.compile, graph)
-        backend = VulkanBackend()  # It has no pipelines in memory, as in a new process.
+        # As in a new process, it has no pipelines in memory and has chosen no tiles.
+        backend = VulkanBackend()
+        product._best_on_gpu.cache_clear()
         start = time.perf_counter()
         program = backend.compile(graph, Options())
         warm = time.perf_counter() - start

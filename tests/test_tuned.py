@@ -70,3 +70,11 @@ def test_a_colour_image_is_cast_straight_into_texels(gpu, placements, copies):
     with closing(gpu.compile(graph, Options(specialized=()))) as program:
         program.run([x])
         assert [x.shader for x in program.commands() if x].count("copy") == copies
+
+
+@pytest.mark.parametrize("storage", ["buffer", "texture_3d"])
+@pytest.mark.parametrize("packed_dim", [1, 2])
+def test_a_change_of_packing_goes_patch_by_patch(vulkan, storage, packed_dim):
+    x = np.arange(2 * 32 * 16 * 48, dtype="float32").reshape(2, 32, 16, 48)
+    graph = chain({"x": x}, ("neg", ["x"], {}), placements={"y0": Placement(storage, packed_dim)})
+    assert_right(vulkan, graph, [x], specialized=())
