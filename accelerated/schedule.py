@@ -14,19 +14,16 @@ from texeltwin.accelerated.dispatch import Dispatch
 from texeltwin.accelerated.fusion import chains
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.memory import ITEM_SIZES, Buffer, Use
+from texeltwin.accelerated.placements import Placements
 from texeltwin.accelerated.repeats import Lowered, OutdatedError, Pass, Repeats, repeated_forms
 from texeltwin.accelerated.slots import Placed, Slots
 from texeltwin.accelerated.step import ANYWHERE, LOWERINGS, Step
-from texeltwin.accelerated.tensor import Tensor, channels_last
+from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import Array, Shape, dtype_of
 from texeltwin.reference.graph import Graph, Metas, Node, Placement, check_limits
 from texeltwin.reference.inputs import Input
 from texeltwin.reference.op import Meta
-from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Options
-
-# These want their input's channels side by side.
-_IMAGE_OPS = ("convolution", "max_pool2d", "avg_pool2d")
 
 
 class Stage(NamedTuple):
@@ -82,42 +79,16 @@ class Scheduler:
         self._constants: dict[Hashable, Tensor] = {}
         fusable = list(chains(graph))
         self._chains = [(chain, tuple([x.output for x in chain])) for chain in fusable]
-        self._images = {str(node.inputs[0]) for node in graph.nodes if node.op in _IMAGE_OPS}
-        # Older lavapipes read a texture up to twice as fast as a buffer.
-        self._textures = self._images | {x[-1].output for x in fusable if x[0].op == "convolution"}
-        self.quickest_to_read = Placement("texture_3d") if device.is_old_lavapipe else ANYWHERE
-        # A colour image in a buffer would take a load for each channel of each pixel.
-        self._colours = {
-            x
-            for x in self._images
-            if len(shape := graph.bounds[x].shape) == 4 and 1 < shape[1] < 4 and not device.is_cpu
-        }
-        # A cast is a copy already, so such an input needs no upload of its own.
-        read = {
-            x for node in graph.nodes if node.op in OPS and node.op != "cast" for x in node.needs
-        }
-        casts = {node.inputs[0] for node in graph.nodes if node.op == "cast"}
-        self._cast_only = {x for x in casts - read if self.placement(str(x)) == ANYWHERE}
+        self.placements = Placements(graph, options, device, fusable)
         self._states = {
-            s.name: self.constant(s.name, s.name, s.start.view, self.placement(s.name))
+            s.name: self.constant(s.name, s.name, s.start.view, self.placements.of(s.name))
             for s in graph.states
         }
         self.state_uploads = list(self.pending)
         self._values: dict[str, Tensor] = {}
         self._placed: dict[str, Placed] = {}
-        self._forms = repeated_forms(graph, fusable, self.placement)
+        self._forms = repeated_forms(graph, fusable, self.placements.of)
         self._repeats = Repeats(self._forms)
-
-    def placement(self, name: str, default: Placement = ANYWHERE) -> Placement:
-        if name in self._textures:
-            default = self.quickest_to_read
-        if name in self._colours:
-            default = Placement("texture_3d", packed_dim=2)
-        options, place = self.options, self.graph.placements.get(name, default)
-        if options.storage is None and options.packed_dim is None:
-            return place
-        packed_dim = place.packed_dim if options.packed_dim is None else options.packed_dim
-        return Placement(options.storage or place.storage, packed_dim, place.axis_map)
 
     def failure_number(self, message: str) -> int:
         return self.failures.setdefault(message, len(self.failures) + 1)
@@ -125,7 +96,7 @@ class Scheduler:
     def value(self, name: str, place: Placement = ANYWHERE) -> Tensor:
         if isinstance(known := self._known(name), Tensor):
             return known
-        place = self.placement(name, place)
+        place = self.placements.of(name, place)
         return self.constant((name, place), name, lambda: self.graph.constants[name], place)
 
     def constant(
@@ -169,9 +140,8 @@ class Scheduler:
         return placed.tensor, placed
 
     def allocate(self, name: str, order: Shape, time: int) -> Tensor:
-        if name in self._images:
-            order = channels_last(len(self.metas[name].shape))
-        tensor, placed = self.transient(name, self.metas[name], self.placement(name), order, time)
+        place, order = self.placements.of(name), self.placements.orders.get(name, order)
+        tensor, placed = self.transient(name, self.metas[name], place, order, time)
         if placed:
             self._placed[name] = placed
         return tensor
@@ -228,7 +198,7 @@ class Scheduler:
         return schedule
 
     def _upload(self, name: str, staging: Tensor) -> Lowered:
-        if name in self._cast_only:
+        if name in self.placements.left_in_staging:
             return Lowered(staging, None, [])
         step = Step(self, name)
         result = step.copy(staging, step.result())

@@ -70,7 +70,8 @@ class Step:
         options = self.scheduler.options
         self.limits = self.scheduler.limits
         self.specialized = options.specialized is None or self.name in options.specialized
-        self.max_workgroup = self.limits.invocations
+        # Kernels divide their workgroups by halving.
+        self.max_workgroup = 1 << self.limits.invocations.bit_length() - 1
         if not self.specialized:
             # Generic kernels meet small tensors. A few subgroups are enough to show a race.
             self.max_workgroup = min(self.max_workgroup, 4 * max(self.scheduler.subgroup, 8))

@@ -1,7 +1,7 @@
 """A model of how long a device takes over a product with a given tile.
 
-The GPU's weights are fitted to what `benchmarks/tiles.py` measured on an H200, to minimize both the
-error in log time and the time lost by choosing the tile that it ranks first.
+`benchmarks/tile_fit.py` fitted the GPU's weights to times from an H200, to minimize both the error
+in log time and the time lost by choosing the tile that the model ranks first.
 """
 
 import math

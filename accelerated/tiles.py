@@ -169,9 +169,9 @@ def cooperative_tiles(
     shapes = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4))
     blocks = ((1, 1), (2, 1), (2, 2), (4, 1), (4, 2), (4, 4))
     workers = [(*x, count // math.prod(x)) for count in (4, 8, 16) for x in blocks]
+    workers = [x for x in workers if x[2]]
     tiles = (
         Tile(*a, *b, turns, side, subgroup)
         for a, b, turns in itertools.product(shapes, workers, (1, 2, 4, 8))
-        if b[2]
     )
     return tuple(tile for tile in tiles if _possible(tile, invocations, shared_bytes))

@@ -18,8 +18,8 @@ import texeltwin
 
 PACKAGE = Path(texeltwin.__file__).parent
 _APPLY = "if (lane < count) result[lane] = apply(a[lane], b[lane], c[lane]);"
-_ALLOCATE = "name, self.metas[name], self.placement(name)"
-_AT_BOUND = "name, (self.graph.bounds if {} else self.metas)[name], self.placement(name)"
+_ALLOCATE = "name, self.metas[name], place"
+_AT_BOUND = "name, (self.graph.bounds if {} else self.metas)[name], place"
 
 # By name: where it shipped, then triples of a file, a piece of it, and what to put in its place.
 FAULTS = {

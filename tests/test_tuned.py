@@ -78,3 +78,20 @@ def test_a_change_of_packing_goes_patch_by_patch(vulkan, storage, packed_dim):
     x = np.arange(2 * 32 * 16 * 48, dtype="float32").reshape(2, 32, 16, 48)
     graph = chain({"x": x}, ("neg", ["x"], {}), placements={"y0": Placement(storage, packed_dim)})
     assert_right(vulkan, graph, [x], specialized=())
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "attrs"),
+    [("softmax", ["x"], {"dim": 1}), ("attention", ["x", "x", "x", None], {"scale": 0.01})],
+)
+def test_a_workgroup_limit_that_is_no_power_of_two(gpu, op, operands, attrs):
+    x = whole(*((2, 5000) if op == "softmax" else (150, 8)))
+    assert_right(gpu, chain({"x": x}, (op, operands, attrs)), [x], limits={"invocations": 100})
+
+
+def test_a_detour_through_a_buffer_still_reads_weights_from_a_texture(gpu):
+    x, constants = whole(1, 64, 8, 8, dtype="float16"), {"w": whole(32, 64, 3, 3, dtype="float16")}
+    placements = {"x": Placement("buffer", 2), "y0": Placement("texture_3d", 0)}
+    step = ("convolution", ["x", "w", None], conv_attrs())
+    graph = chain({"x": x}, step, constants=constants, placements=placements)
+    assert_right(gpu, graph, [x], limits={"loop_iterations": 2000})

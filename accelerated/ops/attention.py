@@ -19,7 +19,7 @@ _MAX_SCORES = 1 << 26
 _FUSED_WORK, _SHORT = 600_000, 32
 # How many keys one invocation can take, and how many share a row.
 _MAX_HELD, _MAX_SHARERS = 4, 256
-# The vectors of shared memory in a generic kernel. With its partial sums, any device has that many.
+# The vectors of shared memory in a generic kernel, which leave room for its partial sums in 16 KB.
 _GENERIC_ROOM = 768
 
 

@@ -205,6 +205,12 @@ def _is_one_line(x: Tensor) -> bool:
     return line == width * pixel and (images == 1 or image == height * line)
 
 
+def _outputs_in_eights(conv: _Conv, weight: Tensor) -> bool:
+    group, texel, *inner, _ = weight.strides
+    aligned = all(n % 8 == 0 for n in (conv.group_outputs, weight.offset, group, *inner))
+    return aligned and texel == 4 and not weight.is_texture
+
+
 def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
     window, results = conv.window(x), {"y": y, **after.tensors}
     phases = (_phases(window, i, y.sizes[3 - i], conv.transposed) for i in (0, 1))
@@ -235,8 +241,7 @@ def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after:
         steps = len(across.taps) * len(down.taps) * ceil_div(conv.group_inputs, 4)
         product = Product(conv.groups, y.sizes[0] * height * width, conv.group_outputs, steps)
         target, inputs = grouped.pop("y"), {**grouped, "weight": taps}
-        wide = conv.method(y.is_texture) == "rows" and conv.group_outputs % 8 == 0
-        wide = wide and in_eights(grouped["x"].tensor, -3)
+        wide = in_eights(grouped["x"].tensor, -3) and _outputs_in_eights(conv, taps.tensor)
         with step.again() as part:
             dispatch_product(
                 part, "conv_tiled", product, target, inputs, params, wide=wide, NORMALIZES=1

@@ -49,7 +49,7 @@ def _folded(step: Step, node: Node) -> Tensor:
             scale = weight / np.sqrt(variance + np.float32(node.attrs["eps"]))
             return np.stack([scale, bias - mean * scale])
 
-    place = step.scheduler.quickest_to_read
+    place = step.scheduler.placements.quickest_to_read
     return step.scheduler.constant(("folded", node.output), node.output, fold, place)
 
 
