@@ -89,6 +89,9 @@ def dispatch_product(
     shape, macros = settings(tile, step.specialized, step.limits.shared_bytes)
     defines["WIDE"] = int(step.always("wide", wide) and tile.side > 0)
     params = {**product._asdict(), **shape, **params}
+    # Otherwise only large workgroups would hand their sums over in several rounds.
+    if step.choose("rounds", (False, True), lambda: False) and tile.rows * tile.columns <= 16:
+        params["handful"] = 1
     loops = per_pass * tile.passes(product)
     site = None
     if step.scheduler.is_cpu:
