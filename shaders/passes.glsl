@@ -17,7 +17,9 @@ x_Texel values_of(int turn) { return held[turn]; }
 #define KEPT(turn, result) held[turn]
 #else
 x_Texel values_of(int turn) { return x_read(index_of(turn), lanes_of(turn)); }
-#define EACH_TURN for (int turn = 0; step_of(turn) < end_step; ++turn)
+// Where no sharer has a second turn, NVIDIA's driver 580 miscompiles a loop that tests its own step.
+bool goes_on(int turn) { return (reduced.total <= sharers ? first_step + turn * sharers : step_of(turn)) < end_step; }
+#define EACH_TURN for (int turn = 0; goes_on(turn); ++turn) if (step_of(turn) < end_step)
 #define KEEP(turn, result)
 #define KEPT(turn, result) (result)
 #endif

@@ -135,6 +135,11 @@ def _tan_breaks(x: Estimate) -> Array:
     return (x.error > 0) & (np.abs(np.cos(x.value)) <= x.error)
 
 
+def _spans_unit_domain(x: Estimate) -> Array:
+    """Both ends then give NaN, though a number between them need not."""
+    return np.asarray(x.error >= np.abs(x.value) + 1)
+
+
 def _near_one(scale: float) -> Rule:
     return lambda x: np.where((x >= 0.5) & (x <= 2), LOG_ERROR * scale, 0.0)
 
@@ -162,15 +167,15 @@ elementwise("reciprocal", lambda x: 1 / x, ulps=2.5, breaks=Estimate.may_be_zero
 elementwise("sin", np.sin, absolute=_trig_error, slope=1)
 elementwise("cos", np.cos, absolute=_trig_error, slope=1)
 elementwise("tan", np.tan, ulps=2.5, absolute=_tan_error, breaks=_tan_breaks)
-elementwise("asin", np.arcsin, ulps=ATAN_ULPS)
-elementwise("acos", np.arccos, ulps=ATAN_ULPS)
+elementwise("asin", np.arcsin, ulps=ATAN_ULPS, breaks=_spans_unit_domain)
+elementwise("acos", np.arccos, ulps=ATAN_ULPS, breaks=_spans_unit_domain)
 elementwise("atan", np.arctan, ulps=ATAN_ULPS)
 elementwise("sinh", np.sinh, ulps=lambda x: _exp_ulps(x) + 5, absolute=5 * ULP)
 elementwise("cosh", np.cosh, ulps=lambda x: _exp_ulps(x) + 5)
 elementwise("tanh", np.tanh, ulps=8, absolute=5 * ULP)
 elementwise("asinh", np.arcsinh, ulps=5, absolute=LOG_ERROR + 8 * ULP)
 elementwise("acosh", np.arccosh, ulps=5, absolute=LOG_ERROR + 8 * ULP)
-elementwise("atanh", np.arctanh, ulps=5, absolute=LOG_ERROR + 4 * ULP)
+elementwise("atanh", np.arctanh, ulps=5, absolute=LOG_ERROR + 4 * ULP, breaks=_spans_unit_domain)
 elementwise("erf", erf, absolute=2.0**-20)
 
 elementwise("relu", lambda x: np.maximum(x, 0), NUMBERS)
