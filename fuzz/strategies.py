@@ -12,7 +12,7 @@ import texeltwin.fuzz.ops  # noqa: F401  Fills the registry.
 from texeltwin.backends.support import Support
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.doubling import doubled
-from texeltwin.fuzz.sketch import GROWERS, MAX_NODES, WEIGHTS, Size, Sketch
+from texeltwin.fuzz.sketch import GROWERS, MAX_NODES, WEIGHTS, Size, Sketch, Value
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.graph import Graph, Placement, State
 from texeltwin.reference.inputs import Input
@@ -55,6 +55,9 @@ class _Within(Sketch):
     def place(self, name: str, packed_dims: Sequence[int] = (0, 1, 2)) -> None:
         if self.support.layouts:
             super().place(name, packed_dims)
+
+    def in_buffer(self, x: Value, packed_dim: int) -> Value:
+        return super().in_buffer(x, packed_dim) if self.support.layouts else x
 
     def dtype(self, dtypes: Sequence[str] = DTYPES) -> str:
         # There is room for few ops, so they start in the last one's dtype, to make a chain.
