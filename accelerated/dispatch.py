@@ -65,29 +65,32 @@ class Access(NamedTuple):
         )
 
 
+def _start_bits(x: Tensor, dim: int, jumps: Iterable[int]) -> int:
+    """A low bit that is clear here is clear in the address of every run's start along `dim`."""
+    bits = x.offset
+    for stride in jumps:
+        bits |= stride
+    for other, (size, stride) in enumerate(zip(x.sizes, x.strides), -len(x.sizes)):
+        if size > 1 and other != dim:
+            bits |= stride
+    return bits
+
+
 def lanes(x: Tensor, dim: int, *jumps: int) -> Access:
     """Access along `dim`, counted from the end. `jumps` are strides that the kernel adds itself."""
-    rank = len(x.sizes)
     # In a dim of size 1 only the first lane exists, so any step will do.
-    step = 1 if -dim > rank or x.sizes[dim] == 1 else x.strides[dim]
-    if step != 1:
-        return Access(x, step)
-    stray = x.offset
-    for stride in jumps:
-        stray |= stride
-    for other, (size, stride) in enumerate(zip(x.sizes, x.strides), -rank):
-        if size > 1 and other != dim:
-            stray |= stride
-    return Access(x, 1, stray & 3 == 0)
+    step = 1 if -dim > len(x.sizes) or x.sizes[dim] == 1 else x.strides[dim]
+    return Access(x, step, step == 1 and _start_bits(x, dim, jumps) & 3 == 0)
 
 
 def in_eights(x: Tensor, dim: int) -> bool:
-    """Whether it is a buffer of whole, aligned runs of eight along `dim`, counted from the end."""
-    stray = x.offset | x.sizes[dim]
-    for other, (size, stride) in enumerate(zip(x.sizes, x.strides), -len(x.sizes)):
-        if size > 1 and other != dim:
-            stray |= stride
-    return isinstance(x.resource, Buffer) and x.strides[dim] == 1 and stray & 7 == 0
+    """Whether it is an fp16 buffer of whole, aligned runs of eight along `dim`, from the end."""
+    return (
+        x.dtype == "float16"
+        and isinstance(x.resource, Buffer)
+        and x.strides[dim] == 1
+        and _start_bits(x, dim, [x.sizes[dim]]) & 7 == 0
+    )
 
 
 def space(sizes: Shape, order: Sequence[int], lane_dim: int | None = None) -> Shape:
