@@ -10,7 +10,7 @@ from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.pipelines import Pipelines
 from texeltwin.accelerated.program import VulkanProgram
 from texeltwin.accelerated.source import Sources
-from texeltwin.reference.errors import UnsupportedError
+from texeltwin.reference.errors import LimitError
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.op import Meta
 from texeltwin.reference.protocol import Options
@@ -37,10 +37,12 @@ class VulkanBackend:
 
     def binder(self, options: Options) -> Binder:
         limits = self.device.limits.lowered(options.limits)
-        return Binder(self.device, self.pipelines, self._stand_ins, limits, options.poison)
+        return Binder(self.device, self.pipelines, self._stand_ins, limits, options)
 
-    def compile(self, graph: Graph, options: Options) -> VulkanProgram:
-        binder = self.binder(options)
+    def compile(
+        self, graph: Graph, options: Options, binder: Binder | None = None
+    ) -> VulkanProgram:
+        binder = binder or self.binder(options)
         if not binder.limits.int64:
             wide = [
                 name
@@ -48,7 +50,7 @@ class VulkanBackend:
                 if isinstance(x, Meta) and x.dtype == "int64"
             ]
             if wide:
-                raise UnsupportedError(f"{self.description} has no int64, which {wide[0]} needs")
-        program = VulkanProgram(graph, options, binder, owner=self)
+                raise LimitError(f"{self.description} has no int64, which {wide[0]} needs")
+        program = VulkanProgram(graph, options, binder, self.compile)
         self._programs.add(program)
         return program

@@ -23,6 +23,7 @@ from texeltwin.accelerated.pipelines import Pipelines
 from texeltwin.accelerated.source import ACCESS_WORDS, Kernel, Port
 from texeltwin.accelerated.tensor import Literal
 from texeltwin.reference.layout import STORAGES, ceil_div, round_up
+from texeltwin.reference.protocol import Options
 
 # The two words at the end of an Access.
 _LITERAL_WORDS = (ACCESS_WORDS - 2, ACCESS_WORDS - 1)
@@ -49,10 +50,12 @@ class Binder:
         pipelines: Pipelines,
         stand_ins: StandIns,
         limits: Limits,
-        checked: bool,
+        options: Options,
     ) -> None:
         self.device, self.pipelines, self.stand_ins = device, pipelines, stand_ins
-        self.limits, self.checked = limits, checked
+        self.limits, self.checked = limits, options.poison
+        # A whole model stays close to its release build, and would compile slowly with these checks.
+        self._instrumented = options.poison and options.specialized is not None
         self.page_bytes = 1 << max(limits.buffer_bytes, ALIGNMENT).bit_length() - 1
         self._constants: dict[object, tuple[int | None, ...]] = {}
         # Which words are constants, and those alone, for a quick check that none has changed.
@@ -93,6 +96,7 @@ class Binder:
             tuple([x.options for x in dispatch.params.values() if type(x) is Choice]),
             dispatch.status is not None,
             self.checked,
+            self._instrumented,
             features,
             usual and not dispatch.specialized and all(port.pages == 1 for port in ports),
         )

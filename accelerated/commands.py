@@ -9,7 +9,7 @@ from texeltwin.accelerated.memory import WHOLE_IMAGE, Buffer, Image, Region, Res
 from texeltwin.accelerated.pipelines import Pipeline
 from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
 from texeltwin.reference.dtypes import Array
-from texeltwin.reference.protocol import Command
+from texeltwin.reference.protocol import Command, Hazard
 
 # Bytes of this are NaN in both float types.
 POISON = 0xFF
@@ -45,8 +45,16 @@ class Bound(NamedTuple):
     writes: Sequence[Resource]
     # Workgroups along z.
     depth: int = 1
-    # A byte of mapped memory that a checked kernel sets if it reads outside a tensor.
-    stray_read: Array | None = None
+    # A byte of mapped memory in which a checked kernel sets a bit for each Hazard.
+    flags: Array | None = None
+
+
+def hazards_of(dispatches: Iterable[Bound]) -> Hazard:
+    """What these have reported when they ran."""
+    found = 0
+    for x in dispatches:
+        found |= 0 if x.flags is None else int(x.flags[0])
+    return Hazard(found)
 
 
 def _regions(resources: Iterable[Resource]) -> tuple[Region, ...]:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
-from texeltwin.accelerated.commands import POISON, Bound, Commands, Queue
+from texeltwin.accelerated.commands import POISON, Bound, Commands, Queue, hazards_of
 from texeltwin.accelerated.memory import Buffer, Heap, Image, Resource, Use
 from texeltwin.accelerated.schedule import Stage
 from texeltwin.accelerated.slots import Placed
@@ -64,7 +64,7 @@ def _observe_part(
                     stage.covers,
                     stage.prepacked,
                     stray,
-                    any(x.stray_read for x in dispatches),
+                    hazards_of(dispatches),
                 )
             )
         return observations

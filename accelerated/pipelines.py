@@ -1,5 +1,7 @@
 """Compute pipelines by kernel, with the SPIR-V and driver caches behind them."""
 
+import functools
+import inspect
 import os
 import threading
 import weakref
@@ -8,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from texeltwin.accelerated import cache, glslang
+from texeltwin.accelerated import cache, glslang, instrument
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.source import (
     PARAMS_BINDING,
@@ -22,8 +24,14 @@ from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 _DESCRIPTOR_BYTES = 24
 # How many pipelines to keep after their last model closes, besides the common ones, which all stay.
-_SPARE_PIPELINES = 32
+_SPARE_PIPELINES = 64
 _MAX_DRIVER_CACHE_BYTES = 64 << 20
+
+
+@functools.cache
+def _rewriter() -> str:
+    """Instrumented SPIR-V depends on this source, as well as on the shader's."""
+    return inspect.getsource(instrument)
 
 
 def _bindings(kernel: Kernel) -> list[tuple[int, int, int]]:
@@ -144,10 +152,11 @@ class Pipelines:
 
     def _make(self, kernel: Kernel, params: Mapping[str, Any]) -> Pipeline:
         text = self._sources.text(kernel, params)
-        key = f"{glslang.library_folder()}\n{text}"
+        key = f"{glslang.library_folder()}\n{_rewriter() if kernel.instrumented else ''}\n{text}"
         spirv = cache.load(key)
         if spirv is None:
             spirv = glslang.compile_glsl(text)
+            spirv = instrument.instrumented(spirv) if kernel.instrumented else spirv
             cache.save(key, spirv)
         full = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         flags = full if "COOPERATIVE" in dict(kernel.defines) else 0

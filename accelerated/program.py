@@ -1,8 +1,9 @@
 """A graph on the device: prepacked once, recorded once for each shape, and replayed."""
 
+import functools
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from texeltwin.accelerated.binding import Batch, Binder
-from texeltwin.accelerated.commands import POISON, Bound, Commands, Queue
+from texeltwin.accelerated.commands import POISON, Bound, Commands, Queue, hazards_of
 from texeltwin.accelerated.descriptors import DescriptorSets
 from texeltwin.accelerated.memory import Buffer, Heap, Resource, Use
 from texeltwin.accelerated.observe import Runnable, observe
@@ -21,7 +22,15 @@ from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import DataError, Error, require
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import smaller_sizes
-from texeltwin.reference.protocol import Arguments, Command, Observation, Options, Timing
+from texeltwin.reference.protocol import (
+    Arguments,
+    Command,
+    Hazard,
+    Observation,
+    Options,
+    Program,
+    Timing,
+)
 
 # How many shapes keep their recorded commands, and how many their dispatches too.
 _MAX_PLANS, _MAX_MADE = 256, 8
@@ -65,8 +74,11 @@ def _close_all(plans: "OrderedDict[Hashable, Plan]") -> None:
 
 
 class VulkanProgram:
-    def __init__(self, graph: Graph, options: Options, binder: Binder, owner: object) -> None:
-        self._owner = owner  # Its device must not be collected while this is in use.
+    def __init__(
+        self, graph: Graph, options: Options, binder: Binder, build: Callable[..., Program]
+    ) -> None:
+        # This also keeps the backend's device from being collected while the program is in use.
+        self.compile_piece = functools.partial(build, binder=binder)
         self._graph, self._poison, self._binder = graph, options.poison, binder
         self._cleanup = ExitStack()
         self.close = weakref.finalize(self, self._cleanup.close)
@@ -81,8 +93,8 @@ class VulkanProgram:
         self._last: Plan | None = None
         self._made: deque[_Made] = deque(maxlen=_MAX_MADE)
         self._stored: list[Stage] = []
-        # The constants whose upload read outside a tensor.
-        self._strayed: set[str] = set()
+        # By constant, what the shaders that uploaded it reported.
+        self._hazards: dict[str, Hazard] = {}
         # The schedule at the bounds, for a first run that turns out to be there too.
         self._unrecorded: Schedule | None = None
         names = [x.name for x in graph.inputs]
@@ -157,8 +169,9 @@ class VulkanProgram:
                 commands.poison(poison, targets)
             commands.dispatch(*(every := batch.bind(params, sets))).run()
             for stage, own in _by_stage([x.stage for x in uploads], iter(every)):
-                if any(bound.stray_read for bound in own):
-                    self._strayed.add(stage.name)
+                self._hazards[stage.name] = self._hazards.get(stage.name, Hazard.NONE) | hazards_of(
+                    own
+                )
 
     def _record(self, schedule: Schedule) -> Plan:
         batch = self._batch(schedule)
@@ -245,7 +258,7 @@ class VulkanProgram:
 
     def prepacked(self) -> Iterator[Observation]:
         for seen in observe(self._queue, [(x, ()) for x in self._stored], (), self._poison):
-            yield replace(seen, stray_read=True) if seen.name in self._strayed else seen
+            yield replace(seen, hazards=self._hazards[seen.name])
 
     def observe(self, arguments: Arguments) -> Iterator[Observation]:
         plan, stages = self._load_stages(arguments)

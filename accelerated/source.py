@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from texeltwin.accelerated.dispatch import STORAGE_CODES, Choice
+from texeltwin.accelerated.instrument import SHADOW_BYTES
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.errors import Error, ShaderError
 from texeltwin.reference.layout import ceil_div
+from texeltwin.reference.protocol import Hazard
 from texeltwin.shaders import BUILT_IN, shader_files
 
 # These bindings come first in every kernel, and then its tensors'.
@@ -50,6 +52,8 @@ class Kernel(NamedTuple):
     can_fail: bool
     # It reports a read outside a tensor.
     checked: bool
+    # It also reports an index past its own arrays and, if generic, a race in shared memory.
+    instrumented: bool
     # The optional features that it uses.
     features: tuple[tuple[str, int], ...]
     # It is one of the few hundred that serve nearly all generic dispatches.
@@ -72,7 +76,7 @@ class Sources:
         return expand(self._texts.get, name)
 
     def text(self, kernel: Kernel, params: Mapping[str, Any]) -> str:
-        macros = {
+        macros: dict[str, int | str] = {
             **{name.upper(): code for name, code in STORAGE_CODES.items()},
             **{dtype.upper(): code for code, dtype in enumerate(DTYPES)},
             **dict(kernel.features),
@@ -83,6 +87,14 @@ class Sources:
             "CHECKED": int(kernel.checked),
             "CAN_FAIL": int(kernel.can_fail),
         }
+        main = self._expand(f"{kernel.shader}.comp")
+        if kernel.checked:
+            # Only generic kernels leave room in shared memory for the records.
+            has_room = kernel.constants is None and re.search(r"(?m)^shared ", main)
+            macros |= {str(x.name): x.value for x in Hazard}
+            macros["WATCHES_INDICES"] = int(kernel.instrumented)
+            macros["WATCHES_RACES"] = int(kernel.instrumented and bool(has_room))
+            macros["SHADOW_RECORDS"] = f"{SHADOW_BYTES // 4}u"
         parts = [
             "#version 450\n#extension GL_GOOGLE_cpp_style_line_directive : require",
             *(f"#define {name} {value}" for name, value in macros.items()),
@@ -95,8 +107,7 @@ class Sources:
             parts += _declare_port(port, binding)
             parts.append(re.sub(r"\bX_", f"{port.name}_", self._expand("tensor.glsl")))
             binding += len(port.storages)
-        files = [f"{kernel.shader}.comp", *["checked.glsl"] * kernel.checked]
-        return "\n".join([*parts, *map(self._expand, files)])
+        return "\n".join([*parts, main, self._expand("checked.glsl") if kernel.checked else ""])
 
 
 def expand(read: Callable[[str], str | None], name: str, within: tuple[str, ...] = ()) -> str:

@@ -14,7 +14,7 @@ from texeltwin.accelerated.dispatch import Access, Dispatch, lanes, space, unit,
 from texeltwin.accelerated.memory import Use
 from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import Shape
-from texeltwin.reference.errors import UnsupportedError
+from texeltwin.reference.errors import LimitError
 from texeltwin.reference.graph import Node, Placement
 from texeltwin.reference.layout import MAX_RANK, ceil_div
 from texeltwin.reference.op import Meta
@@ -170,7 +170,7 @@ class Step:
         if not workgroups:
             return
         if loops > self.max_loops:
-            raise UnsupportedError(
+            raise LimitError(
                 f"{self.node.label}: needs {loops} loop iterations in one invocation, and this "
                 f"driver stops at {self.limits.loop_iterations}"
             )

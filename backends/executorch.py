@@ -20,7 +20,7 @@ from texeltwin.formats.executorch import write_vulkan, write_xnnpack
 from texeltwin.formats.executorch.blob import is_dynamic
 from texeltwin.formats.executorch.write import DYNAMIC_OPTION, is_delegated, to_pte
 from texeltwin.reference.dtypes import FLOATS, Array
-from texeltwin.reference.errors import DataError, Error, UnsupportedError, require
+from texeltwin.reference.errors import DataError, Error, LimitError, require
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import Dim, IntInput
 from texeltwin.reference.ops import OPS
@@ -75,9 +75,9 @@ def exported(graph: Graph, runtime: str) -> tuple[bytes, ExportedProgram]:
         ).to_executorch()
     except Exception as error:  # The exporter has no error type of its own for what it declines.
         reason = str(error).strip().partition("\n")[0]
-        raise UnsupportedError(f"the exporter says: {type(error).__name__}: {reason}") from None
+        raise LimitError(f"the exporter says: {type(error).__name__}: {reason}") from None
     if partitioners and not program.executorch_program.execution_plan[0].delegates:
-        raise UnsupportedError(f"the partitioner gave no node to {runtime}")
+        raise LimitError(f"the partitioner gave no node to {runtime}")
     return bytes(program.buffer), traced
 
 
@@ -91,7 +91,7 @@ class ExecuTorchProgram:
             self._method = self._program.load_method("forward")
         except RuntimeError as error:
             if str(error).endswith(_OPERATOR_MISSING):
-                raise UnsupportedError("this build lacks one of the program's kernels") from None
+                raise LimitError("this build lacks one of the program's kernels") from None
             raise
 
     def run(self, arguments: Arguments) -> list[Array]:
@@ -100,7 +100,7 @@ class ExecuTorchProgram:
             try:
                 self._guarded(*inputs)
             except (AssertionError, IndexError, RuntimeError) as error:
-                raise UnsupportedError(f"it was not exported for these inputs: {error}") from None
+                raise LimitError(f"it was not exported for these inputs: {error}") from None
         try:
             return [x.numpy().copy() for x in self._method.execute(inputs)]
         except RuntimeError as error:

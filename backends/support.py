@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from texeltwin.reference.dtypes import DTYPES
-from texeltwin.reference.errors import UnsupportedError, require
+from texeltwin.reference.errors import LimitError, UnsupportedError, require
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.op import Meta
@@ -28,7 +28,7 @@ class Support:
     empty: bool = True
     # Whether to draw storages, packings and `Options`. Most backends choose their own.
     layouts: bool = False
-    # Of a generated graph. Bounds widen with each node whose result is not observed.
+    # Of a generated graph.
     max_nodes: int = 4
     # Any further condition. It is pickled, so it must be a function that can be imported.
     accepts: Callable[[Graph], bool] | None = None
@@ -74,12 +74,18 @@ class Guarded:
         require(not missing, f"{backend!r} is not a backend: it has no {', '.join(missing)}")
         self.support: Support = getattr(backend, "support", Support())
         require(isinstance(self.support, Support), "a backend's support must be a tt.Support")
+        self.has_claims = hasattr(backend, "support")
         self._backend, self.description = backend, str(backend.description)
 
     def compile(self, graph: Graph, options: Options) -> Program:
         if lacking := dict.fromkeys(self.support.lacks(graph)):
-            raise UnsupportedError(f"{self.description} does not support {', '.join(lacking)}")
-        return self._backend.compile(graph, options)
+            raise LimitError(f"{self.description} does not support {', '.join(lacking)}")
+        try:
+            return self._backend.compile(graph, options)
+        except UnsupportedError as error:
+            if self.support.accepts and not self.support.accepts(graph):
+                raise LimitError(str(error)) from error
+            raise
 
     def close(self) -> None:
         self._backend.close()

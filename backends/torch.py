@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from texeltwin.reference.dtypes import FLOATS, Array, Shape
-from texeltwin.reference.errors import DataError, UnsupportedError
+from texeltwin.reference.errors import DataError, LimitError
 from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.interpreter import Values, walk
 from texeltwin.reference.protocol import Arguments, Options
@@ -196,7 +196,7 @@ def _evaluate(node: Node, metas: Metas, values: Values[Tensor]) -> Tensor:
         result: Tensor = KERNELS[node.op](*operands, **node.attrs_in(metas))
     except (RuntimeError, IndexError) as error:
         about_data = ("out of range", "out of bounds", "ZeroDivisionError")
-        kind = DataError if any(part in str(error) for part in about_data) else UnsupportedError
+        kind = DataError if any(part in str(error) for part in about_data) else LimitError
         raise kind(f"{node.label}: PyTorch says: {error}") from None
     return result.reshape(shape).to(getattr(torch, dtype))
 

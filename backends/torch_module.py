@@ -15,7 +15,7 @@ from torch.nn import functional
 from texeltwin.backends.support import Support
 from texeltwin.backends.torch import KERNELS, aten, pad_amounts
 from texeltwin.reference.dtypes import Array, Shape
-from texeltwin.reference.errors import UnsupportedError
+from texeltwin.reference.errors import LimitError
 from texeltwin.reference.graph import Graph, Node
 from texeltwin.reference.inputs import IntInput
 from texeltwin.reference.interpreter import literal
@@ -116,7 +116,7 @@ def _item(x: Tensor, index: int, low: int, high: int) -> Any:
 def as_tensors(arguments: Arguments) -> list[Tensor]:
     """An integer goes as a tensor of one element: ExecuTorch takes no plain one that varies."""
     return [
-        torch.tensor([x], dtype=torch.int32) if isinstance(x, int) else torch.tensor(x)
+        torch.tensor([x], dtype=torch.int32) if isinstance(x, int) else torch.from_numpy(x.copy())
         for x in arguments
     ]
 
@@ -164,10 +164,10 @@ class EagerProgram:
 
     def run(self, arguments: Arguments) -> list[Array]:
         try:
-            return [x.numpy() for x in self._module(*as_tensors(arguments))]
+            return [x.numpy().copy() for x in self._module(*as_tensors(arguments))]
         except (RuntimeError, IndexError) as error:
             # It lacks some kernels, and invalid data has no true result.
-            raise UnsupportedError(str(error)) from None
+            raise LimitError(str(error)) from None
 
     def reset(self) -> None:
         pass

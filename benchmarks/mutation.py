@@ -95,6 +95,7 @@ def main():
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     skip = () if open_backend(Target()).device.limits.cooperative else ("cooperative.glsl",)
+    skip += ("checked.glsl",)  # It is part of the judge, and no part of what ships.
     suite = None if options.no_baseline else pickle.dumps(baseline.suite())
     with tempfile.TemporaryDirectory() as folder:
         mutants = shuffled(options.seed, skip)

@@ -18,6 +18,7 @@ from texeltwin.reference.graph import Graph, Node, Placement, State, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput, as_arguments
 from texeltwin.reference.layout import Layout
 from texeltwin.reference.protocol import Arguments, Options
+from texeltwin.reference.strides import Arrangement, arranged, arrangement
 
 VERSION = 1
 SUFFIX = ".case"
@@ -36,6 +37,19 @@ class Case:
     steps: tuple[Arguments | None, ...]
     # What was found, for the reader. Replaying does not use it.
     note: Mapping[str, Any] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickling an array would lose how it lies in memory."""
+        ways = [step and [arrangement(x) for x in step] for step in self.steps]
+        return _rearranged, (self.graph, self.options, self.steps, self.note, ways)
+
+
+def _rearranged(graph: Graph, options: Options, steps: Any, note: Any, ways: Any) -> Case:
+    steps = (
+        step and [arranged(x, how) if how else x for x, how in zip(step, own)]
+        for step, own in zip(steps, ways)
+    )
+    return Case(graph, options, tuple(steps), note)
 
 
 def _plain(value: Any) -> Any:
@@ -71,6 +85,15 @@ def dumps(case: Case) -> bytes:
             np.save(data, array, allow_pickle=False)
             return add(f"{len(archive.filelist)}.npy", data.getvalue())
 
+        def argument(x: Array | int) -> Any:
+            if isinstance(x, int):
+                return x
+            name = stored(x)
+            if how := arrangement(x):
+                arrangements[name] = how._asdict()
+            return name
+
+        arrangements: dict[str, Any] = {}
         index = {
             "texeltwin_case": VERSION,
             "note": case.note,
@@ -92,11 +115,9 @@ def dumps(case: Case) -> bytes:
             "outputs": graph.outputs,
             "placements": {name: asdict(x) for name, x in graph.placements.items()},
             "options": asdict(case.options),
-            "steps": [
-                None if step is None else [x if isinstance(x, int) else stored(x) for x in step]
-                for step in case.steps
-            ],
+            "steps": [step and [argument(x) for x in step] for step in case.steps],
         }
+        index |= {"arrangements": arrangements} if arrangements else {}
         add(_INDEX, json.dumps(index, indent=1).encode())
     return file.getvalue()
 
@@ -132,7 +153,9 @@ def _read(archive: zipfile.ZipFile) -> Case:
     def array(name: str) -> Array:
         # Read whole, since only that checks the entry's CRC.
         loaded: Array = np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
-        return loaded.astype(loaded.dtype.newbyteorder("="), copy=False)
+        loaded = loaded.astype(loaded.dtype.newbyteorder("="), copy=False)
+        how = index.get("arrangements", {}).get(name)
+        return arranged(loaded, Arrangement(**how)) if how else loaded
 
     graph = Graph(
         inputs=tuple(map(_input, index["inputs"])),

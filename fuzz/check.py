@@ -1,7 +1,7 @@
 """Checks one model, and names the first node that goes wrong (docs/checking-a-model.md)."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,18 @@ from texeltwin.fuzz.check_report import Drift, Report, Row
 from texeltwin.fuzz.check_trace import Moment, drift, trace
 from texeltwin.fuzz.check_worker import CheckWorker
 from texeltwin.fuzz.findings import Verdict
+from texeltwin.fuzz.narrow import narrowed
 from texeltwin.fuzz.reduce import Smallest
-from texeltwin.reference.dtypes import dtype_of
+from texeltwin.fuzz.sharpness import Score
 from texeltwin.reference.errors import DataError, Error, UnsupportedError, require
 from texeltwin.reference.files import write_atomically
 from texeltwin.reference.graph import Graph
-from texeltwin.reference.inputs import Input, IntInput
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments, Options
-from texeltwin.reference.rewrite import in_precision
+from texeltwin.reference.rewrite import extracted, in_precision
 
-# For one node, or for compiling the whole model.
+# For one call into the backend.
 TIMEOUT = 300.0
 # Told what is going on, and what share of that is done.
 Progress = Callable[[str, float], object]
@@ -61,21 +61,8 @@ def check(
 
 def _alone(case: Case, moment: Moment) -> Case:
     """One node, fed with the reference's values."""
-    graph, (_, node, metas, values) = case.graph, moment
-    needs = dict.fromkeys(node.needs)
-    constants = {name: graph.constants[name] for name in needs if name in graph.constants}
-    data = {
-        name: values[name].copy() if isinstance(metas[name], Meta) else metas[name]
-        for name in needs
-        if name not in constants
-    }
-    inputs = tuple(
-        IntInput(name, x, x) if isinstance(x, int) else Input(name, dtype_of(x), x.shape)
-        for name, x in data.items()
-    )
-    placements = {x: graph.placements[x] for x in (*needs, node.output) if x in graph.placements}
-    alone = Graph(inputs, (node,), (node.output,), constants, (), placements)
-    return Case(alone, case.options, (list(data.values()),))
+    graph = extracted(case.graph, [moment.node], moment.metas, {})
+    return Case(graph, case.options, ([moment.values[x.name].copy() for x in graph.inputs],))
 
 
 class _Check:
@@ -96,16 +83,16 @@ class _Check:
         self._step += position <= self._position
         self._position = position
         done = self._step + position / len(self._positions)
-        self.progress(self._activity, done / len(self.steps))
+        self.progress(self._activity, min(done / len(self.steps), 1))
 
     def _add(self, row: Row) -> None:
         known = self.report.rows.setdefault(row.value, row)
-        if not row.ok or (row.share or 0) > (known.share or 0):
+        if row.wrong or (row.share or 0) > (known.share or 0):
             self.report.rows[row.value] = row
         self._reached(row.value)
 
-    def _node_by_node(self) -> tuple[Case, Verdict] | None:
-        """Bounds widen with depth and a crash names no node, so each one is also run alone."""
+    def _node_by_node(self, scores: dict[str, Score]) -> tuple[Case, Verdict] | None:
+        """Run each node alone, for a crash, which names none, or a black box that was not opened."""
         self._begin("running each node alone")
         for moment in trace(self.case.graph, self.steps):
             node, case = moment.node, _alone(self.case, moment)
@@ -114,13 +101,16 @@ class _Check:
                 self.report.notes.append(f"{node.label} did not run alone: {verdict.unsupported}")
                 continue
             shape, dtype = moment.metas[node.output]
-            self._add(Row(node.output, (node.op,), node.origin, shape, dtype, not verdict.finding))
+            self._add(
+                Row(node.output, (node.op,), node.origin, shape, dtype, bool(verdict.finding))
+            )
             if verdict.finding:
                 found = replace(verdict.finding, origin=node.origin, step=moment.step)
                 verdict.finding = replace(
                     found, op=found.op or node.op, value=found.value or node.output
                 )
-                return case, verdict
+                return verdict.case or case, verdict
+            scores.setdefault(node.output, verdict.scores.get(node.output, Score()))
         return None
 
     def _require_valid(self, count: int, given: bool) -> None:
@@ -132,31 +122,60 @@ class _Check:
             advice = "" if given else ". These were generated: give real ones with --inputs"
             raise DataError(f"the inputs are invalid: {error}{advice}") from None
 
+    def _place(self, verdict: Verdict, scores: dict[str, Score]) -> tuple[Case, Verdict]:
+        """The smallest case that shows the finding, which for a black box may name another node."""
+        case, finding = verdict.case or self.case, verdict.finding
+        assert finding
+        if finding.covers:
+            self._begin("cutting the node out")
+            smallest = Smallest(case, verdict, self.worker.judge)
+            smallest.cut_down()
+            return smallest.case, verdict
+        if not finding.value and (alone := self._node_by_node(scores)):
+            return alone
+        self._begin("narrowing the fault down")
+        return narrowed(case, verdict, self.worker.judge)
+
+    def _weigh(self, verdict: Verdict, scores: Mapping[str, Score]) -> None:
+        """Say how much each row's pass is worth, and what keeps the whole from being one."""
+        report, options = self.report, self.case.options
+        rows = report.rows
+        rows |= {name: rows[name].scored(x) for name, x in scores.items() if name in rows}
+        labels = {node.output: node.label for node in self.case.graph.nodes}
+        if unjudged := [labels.get(x, x) for x, score in scores.items() if not score.is_judged]:
+            more = f" and {len(unjudged) - 1} more results" if unjudged[1:] else ""
+            report.doubts.append(f"{unjudged[0]}{more} could not be judged")
+        if (options.storage, options.packed_dim) != (None, None) and not verdict.shows_layouts:
+            report.doubts.append("the backend does not show that it used the storage or packing")
+
     def judge(self, given: int) -> None:
         self._begin("comparing each node with the reference")
-        case, report = self.case, self.report
-        verdict = self.worker.watch(case, self._add)
+        report = self.report
+        verdict = self.worker.watch(self.case, self._add)
         if verdict.unsupported:
             raise UnsupportedError(verdict.unsupported)
-        report.tally = verdict.tally
+        report.tally, scores = verdict.tally, dict(verdict.scores)
         if invalid := verdict.tally.coverage["invalid data"]:
             self._require_valid(max(given, 1), bool(given))
             report.notes.append(f"{invalid} runs were not checked: an index was out of range")
             self.steps = self.steps[: max(given, 1)]
-        finding = verdict.finding
-        if finding and finding.covers:
-            self._begin("cutting the node out")
-            smallest = Smallest(case, verdict, self.worker.judge)
-            smallest.cut_down()
-            case = smallest.case
-        elif finding or not report.rows:
-            case, verdict = self._node_by_node() or (case, verdict)
         if verdict.finding:
-            report.findings.append(verdict.finding)
-            report.case = replace(case, note={"finding": str(verdict.finding)})
-            if verdict.finding.step == 0 and verdict.finding.op != "output":
-                last = max((self._positions[name] for name in report.rows), default=0)
-                report.unreached = [x.label for x in self.case.graph.nodes[last:] if x.op in OPS]
+            self._report(*self._place(verdict, scores), stopped=not verdict.case)
+        elif not report.rows and (alone := self._node_by_node(scores)):
+            self._report(*alone, stopped=True)
+        self._weigh(verdict, scores)
+
+    def _report(self, case: Case, verdict: Verdict, stopped: bool) -> None:
+        """`stopped` says that the fault came in a run of the model, and not in a later probe."""
+        report, finding = self.report, verdict.finding
+        assert finding
+        report.findings.append(finding)
+        report.case = replace(case, note={"finding": str(finding)})
+        if finding.value in report.rows and finding.op != "output":
+            report.rows[finding.value] = replace(report.rows[finding.value], wrong=True)
+        if stopped and finding.step == 0 and finding.op != "output":
+            last = max((self._positions[name] for name in report.rows), default=0)
+            report.unreached = [x.label for x in self.case.graph.nodes[last:] if x.op in OPS]
 
     def compare_with_fp32(self, source: Graph) -> None:
         self._begin("comparing fp16 with fp32")

@@ -1,11 +1,12 @@
 """What checking a model gives."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.findings import Finding, Tally
+from texeltwin.fuzz.sharpness import Score
 from texeltwin.reference.dtypes import Shape
 
 # Rounding to fp16 once costs about 0.02%, so an error of this size has another cause.
@@ -22,13 +23,30 @@ class Row:
     origin: str
     shape: Shape
     dtype: str
-    ok: bool
-    # The rest is known only of a backend that can be observed.
+    wrong: bool
+    # These two are known only of a backend that can be observed.
     layout: str = ""
     shaders: tuple[str, ...] = ()
     error: float | None = None
     # The largest share of its bound that any element's error takes. Over 1 is a fault.
     share: float | None = None
+    # The shares of its elements with a weak bound and with none, over all the runs.
+    weak: float = 0
+    unjudged: float = 0
+    # Whether its bounds were narrow enough for a pass to mean that it is right.
+    judged: bool = True
+
+    @property
+    def ok(self) -> bool:
+        return self.judged and not self.wrong
+
+    @property
+    def mark(self) -> str:
+        return "WRONG" if self.wrong else "ok" if self.judged else "UNJUDGED"
+
+    def scored(self, score: Score) -> "Row":
+        weak, unjudged = (x / max(score.elements, 1) for x in (score.weak, score.unjudged))
+        return replace(self, weak=weak, unjudged=unjudged, judged=score.is_judged)
 
 
 @dataclass(frozen=True)
@@ -65,15 +83,18 @@ class Report:
     path: Path | None = None
     # The nodes after the fault, where the check stopped.
     unreached: list[str] = field(default_factory=list)
+    # Why the check cannot vouch for the model, even with no finding.
+    doubts: list[str] = field(default_factory=list)
     # What else could not be checked.
     notes: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return not self.findings
+        return not (self.findings or self.doubts)
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.findings)) or "no findings"
+        verdict = "not a pass: " + "; ".join(self.doubts) if self.doubts else "no findings"
+        return "\n".join([self.tally.worth, *map(str, self.findings or [verdict])])
 
     def plain(self) -> dict[str, Any]:
         return {
@@ -82,10 +103,13 @@ class Report:
             "runs": self.runs,
             "findings": list(map(asdict, self.findings)),
             "case": self.path and str(self.path),
-            "nodes": list(map(asdict, self.rows.values())),
+            "nodes": [{**asdict(x), "ok": x.ok} for x in self.rows.values()],
             "fp16": list(map(asdict, self.drift.values())),
             "elements": self.tally.elements,
+            "weak": self.tally.weak,
             "unjudged": self.tally.unjudged,
+            "probes": self.tally.probes,
+            "doubts": self.doubts,
             "unreached": self.unreached,
             "notes": self.notes,
         }

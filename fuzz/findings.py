@@ -2,17 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.error_map import ErrorMap
+from texeltwin.fuzz.sharpness import Score
+from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.graph import Placement
+from texeltwin.reference.ops import OPS
 
 
 @dataclass(frozen=True)
 class Finding:
-    # wrong value, wrong shape, wrong layout, stray write, stray read, missing barrier, over limit,
-    # validation, raised, crashed, hung or device lost.
+    # As docs/fuzzing.md lists them, such as "wrong value" or "crashed".
     kind: str
     message: str
     op: str = ""
@@ -34,11 +38,23 @@ class Finding:
     bound: float | None = None
     # For a black box: what is unusual about the case, once all that it can fail without is gone.
     traits: tuple[str, ...] = ()
+    # What else the reader should know.
+    remark: str = ""
+
+    @property
+    def is_told(self) -> bool:
+        """Its message is in the backend's own words, which say more than its op or data can."""
+        return self.kind in ("raised", "validation", "declined")
+
+    @property
+    def is_fatal(self) -> bool:
+        """It is a fault whatever the right answer may be."""
+        return self.kind in ("crashed", "hung", "device lost")
 
     @property
     def symptom(self) -> str:
         """How it failed, whatever the op."""
-        if self.kind not in ("raised", "validation"):
+        if not self.is_told:
             return self.kind
         # Numbers and names such as t3 vary with the case. So may the rest of a driver's message.
         start = " ".join(self.message.split()[: 40 if self.op else 8])
@@ -73,7 +89,14 @@ class Finding:
                 f"step {self.step}, {', '.join(known)}{numbers}"
                 + (f" ± {self.bound:.3g}" if self.bound else "")
             )
-        return "\n  ".join(lines)
+        return "\n  ".join([*lines, self.remark] if self.remark else lines)
+
+
+class FoundError(Exception):
+    """Ends the judging of a case at its first fault."""
+
+    def __init__(self, finding: Finding, draw: Callable[[], ErrorMap] | None = None) -> None:
+        self.finding, self.draw = finding, draw
 
 
 @dataclass
@@ -83,14 +106,34 @@ class Tally:
     executions: int = 0
     # Graphs that the backend declined. They are not among `graphs`, and never count as passes.
     unsupported: int = 0
+    # Those, by reason.
+    declined: Counter[str] = field(default_factory=Counter)
+    # Further runs of long sums, on data with sharp bounds.
+    probes: int = 0
+    # Elements of uploads and prepacked weights, which are compared bit for bit.
+    stored: int = 0
+    # Elements of results. Of those, the ones with no bound, and the ones with a weak one.
     elements: int = 0
-    # Of those elements, the ones that no bound could judge.
     unjudged: int = 0
+    weak: int = 0
     # How often each of these was reached: an op with its dtype, storage and packing; a shader; a
     # prepack method; a way of resizing.
     coverage: Counter[str] = field(default_factory=Counter)
     # By op, the largest share of its bound that the error of any accepted element took.
     bound_used: dict[str, float] = field(default_factory=dict)
+
+    def add(self, score: Score) -> None:
+        self.elements += score.elements
+        self.unjudged += score.unjudged
+        self.weak += score.weak
+
+    @property
+    def worth(self) -> str:
+        """What to show beside any verdict."""
+        weak, unjudged = (x / max(self.elements, 1) for x in (self.weak, self.unjudged))
+        return (
+            f"{self.elements} elements compared, {weak:.2%} weakly judged, {unjudged:.2%} unjudged"
+        )
 
     def note_share(self, op: str, share: float) -> None:
         self.bound_used[op] = max(share, self.bound_used.get(op, 0.0))
@@ -99,19 +142,51 @@ class Tally:
         for name in (x.name for x in fields(self) if x.type is int):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.coverage.update(other.coverage)
+        self.declined.update(other.declined)
         for op, share in other.bound_used.items():
             self.note_share(op, share)
         return self
 
     def plain(self) -> dict[str, Any]:
-        return vars(self) | {"coverage": dict(sorted(self.coverage.items()))}
+        counters = {x: dict(sorted(getattr(self, x).items())) for x in ("coverage", "declined")}
+        return vars(self) | counters
 
 
 @dataclass
 class Verdict:
     tally: Tally = field(default_factory=Tally)
     finding: Finding | None = None
-    # Why the backend declined.
+    # Why the backend declined, and whether it had claimed to support the graph.
     unsupported: str = ""
+    is_claimed: bool = False
     # With a finding: how the tensors seen up to it were stored.
     placements: Mapping[str, Placement] = field(default_factory=dict)
+    # With a finding in a run that the judge added, such as a probe: the case that holds that run.
+    case: Case | None = None
+    # By the name of each result that passed.
+    scores: dict[str, Score] = field(default_factory=dict)
+    # Whether the backend let its storages and packings be checked.
+    shows_layouts: bool = False
+
+    @classmethod
+    def declined(cls, reason: str, is_claimed: bool = False) -> Self:
+        # Names and sizes vary with the case, and would make every reason a new one.
+        kind = " ".join(re.sub(r"\S*\d\S*", _without_numbers, reason).split()[:20])
+        tally = Tally(unsupported=1, declined=Counter([kind]))
+        return cls(tally, unsupported=reason or "no reason given", is_claimed=is_claimed)
+
+    @property
+    def unjudged(self) -> list[str]:
+        """The results that passed, but are not known to be right."""
+        return [name for name, score in self.scores.items() if not score.is_judged]
+
+    def held_to_claim(self) -> "Verdict":
+        """Declining what it claims to support is a finding in a backend."""
+        if not self.is_claimed:
+            return self
+        return replace(self, finding=Finding("declined", self.unsupported))
+
+
+def _without_numbers(word: re.Match[str]) -> str:
+    name = word[0].strip(".,:;()")
+    return word[0] if name in OPS or name in DTYPES else "_"

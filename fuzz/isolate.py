@@ -9,15 +9,15 @@ import texeltwin.fuzz.ops  # noqa: F401  Fills the registry.
 from texeltwin.formats.case import Case
 from texeltwin.formats.executorch.blob import is_dynamic
 from texeltwin.fuzz.findings import Finding, Verdict
+from texeltwin.fuzz.narrow import Judge, narrowed
 from texeltwin.fuzz.reduce import candidates, cut_tensors, fewer_nodes, size
-from texeltwin.fuzz.sketch import GROWERS
+from texeltwin.fuzz.sketch import GROWERS, MAX_NODES
 from texeltwin.fuzz.traits import Remedy, data_traits, graph_traits
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
 
-Judge = Callable[[Case], Verdict]
 Traits = Callable[[Case], dict[str, Remedy]]
 # A failure has a known cause if its own signature holds all of that cause's.
 Signature = frozenset[str]
@@ -36,7 +36,7 @@ def _named(case: Case, verdict: Verdict) -> Verdict:
     if not finding or not nodes or finding.shader:
         return verdict
     op, last = finding.op or nodes[-1].op, nodes[-1]
-    if finding.kind == "raised":  # Its message tells more than any trait.
+    if finding.is_told:
         traits = []
     elif abs(finding.got or 0) == _LARGEST_HALF < abs(finding.expected or 0):
         # That comes from how results are stored, whichever op made them.
@@ -46,6 +46,7 @@ def _named(case: Case, verdict: Verdict) -> Verdict:
         traits = [
             *["integers"] * computes_exactly,
             *sorted({f"an earlier {_family(node.op)}" for node in nodes[:-1]}),
+            *["a second run"] * (finding.step > 0 and not (graph.states or is_dynamic(graph))),
             *["resizing"] * is_dynamic(graph),
             *graph_traits(case),
             *data_traits(case),
@@ -65,10 +66,14 @@ def isolated(case: Case, verdict: Verdict, judge: Judge) -> tuple[Case, Verdict]
 
     Unlike shrinking, this lets the cause change: the output's op is seldom the one at fault.
     """
-    if verdict.finding and len(case.graph.nodes) > 1:
+    case = verdict.case or case
+    if verdict.finding and len(case.graph.nodes) > MAX_NODES and not verdict.finding.shader:
+        case, verdict = narrowed(case, verdict, judge)
+    elif verdict.finding and len(case.graph.nodes) > 1:
         for smaller in candidates(case, verdict):
             if size(smaller) < size(case) and (again := judge(smaller)).finding:
-                return smaller, _named(smaller, again)
+                case, verdict = again.case or smaller, again
+                break
     return case, _named(case, verdict)
 
 
@@ -87,7 +92,7 @@ class Suspect:
     def signature(self, *untried: Traits) -> Signature:
         """Nearly every case has some traits by chance, so they count only once they are tried."""
         finding = self.finding
-        if finding.kind == "raised":
+        if finding.is_told:
             return frozenset([finding.symptom, _family(finding.op) if finding.op in OPS else ""])
         floats = ["floats"] * ("integers" not in finding.traits)
         parts = frozenset([finding.kind, finding.op, *floats, *finding.traits])
@@ -100,7 +105,12 @@ class Suspect:
                 return False
         except Error:
             return False
-        verdict = _named(case, self._judge(case))
+        verdict = self._judge(case)
+        # A probe of the case may be no simpler than what it was made from, and would never end.
+        if verdict.case and size(verdict.case) >= size(self.case):
+            return False
+        case = verdict.case or case
+        verdict = _named(case, verdict)
         if fails := bool(verdict.finding and verdict.finding.symptom == self.finding.symptom):
             self.case, self.verdict = case, verdict
         return fails

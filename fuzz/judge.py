@@ -1,301 +1,66 @@
-"""Runs a case on a backend and holds each result to the reference's bounds.
+"""Runs a case on a backend and holds each result to the reference's bounds (docs/fuzzing.md).
 
-A backend that can be observed runs each step twice. In the observed run every dispatch is judged on
-the inputs that the device really had, so errors do not pile up and the blame is exact. The
-undisturbed run must then give the same outputs, which tests downloads, memory reuse and races. Any
-other backend is held to bounds carried through the whole graph.
+Bounds widen with depth, so each node is judged on the inputs that it really had: by observing a
+backend that shows its memory, and by opening a black box. An undisturbed run must then give the same
+outputs, which tests downloads, memory reuse and races. Bounds also widen with the length of a sum,
+so each long one is run again on probes.
 """
 
+import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.commands import faulty_commands
-from texeltwin.fuzz.error_map import ErrorMap, bits_differ, of_memory, of_values
-from texeltwin.fuzz.findings import Finding, Verdict
-from texeltwin.reference.dtypes import Array, Shape, dtype_of
+from texeltwin.fuzz.comparison import (
+    Comparer,
+    Listener,
+    require_agreement,
+    require_form,
+    require_within,
+)
+from texeltwin.fuzz.error_map import ErrorMap
+from texeltwin.fuzz.findings import Finding, FoundError, Verdict
+from texeltwin.fuzz.observed import Observer
+from texeltwin.fuzz.opened import judge_opened
+from texeltwin.fuzz.placed import require_as_asked
+from texeltwin.fuzz.probes import pieces, probe_cases
+from texeltwin.fuzz.sharpness import shows_precision
+from texeltwin.fuzz.spread import MARGIN, spreads
+from texeltwin.fuzz.subject import Build, RefusedError, Subject
+from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import (
     DataError,
-    DeviceLostError,
+    LimitError,
+    OracleError,
     ShaderError,
     UnsupportedError,
-    ValidationError,
 )
 from texeltwin.reference.estimate import Estimate
-from texeltwin.reference.graph import Metas, Node, Placement
-from texeltwin.reference.interpreter import Values, estimate, walk
-from texeltwin.reference.layout import Layout
+from texeltwin.reference.graph import Graph, Metas, Node
+from texeltwin.reference.interpreter import Expected, Values, estimate, start_of, walk
 from texeltwin.reference.op import Meta
-from texeltwin.reference.prepack import prepack_conv
-from texeltwin.reference.protocol import (
-    Arguments,
-    Backend,
-    Observable,
-    Observation,
-    Program,
-)
+from texeltwin.reference.ops import OPS
+from texeltwin.reference.protocol import Arguments, Backend, placements_of
+from texeltwin.reference.strides import arranged, arrangement
 
-Expected = tuple[list[Estimate], dict[str, Estimate]]
-# Told of each observed result: its node, its memory, its elements and what they should be.
-Listener = Callable[[Node, Observation, Array, Estimate], None]
+# Rounding can add up to this share of an output's scale in a deep fp16 model.
+_DEEP_DRIFT = 0.1
 
 
-class _FoundError(Exception):
-    def __init__(self, finding: Finding, draw: Callable[[], ErrorMap] | None = None) -> None:
-        self.finding, self.draw = finding, draw
+class _Run(NamedTuple):
+    """An undisturbed run whose outputs are within the bounds carried from the graph's inputs."""
 
-
-def _position(layout: Layout, position: Shape) -> dict[str, Any]:
-    return (
-        {"texel": position[:3], "lane": position[3]}
-        if layout.is_texture
-        else {"offset": position[0]}
-    )
-
-
-def _first(wrong: Array) -> Shape:
-    return tuple(map(int, np.unravel_index(int(np.argmax(wrong)), wrong.shape)))
-
-
-class _Trial:
-    def __init__(
-        self, case: Case, program: Program, verdict: Verdict, listener: Listener | None
-    ) -> None:
-        self.graph, self.program, self.listener = case.graph, program, listener
-        self.tally, self.limits = verdict.tally, case.options.limits
-        self.watched = program if isinstance(program, Observable) else None
-        self.layouts: dict[str, Layout] = {}
-        self.nodes = {node.output: node for node in self.graph.nodes}
-        self.state = self._start()
-
-    def _start(self) -> dict[str, Estimate]:
-        return {state.name: Estimate.exact(state.start) for state in self.graph.states}
-
-    def reset(self) -> None:
-        self.program.reset()
-        self.state = self._start()
-
-    def check_constants(self) -> None:
-        for seen in self.watched.prepacked() if self.watched else ():
-            constant = self.graph.constants[seen.name]
-            if seen.prepacked:
-                weight = constant if constant.ndim == 4 else constant[:, :, None]
-                self._check_memory(seen, "prepack", prepack_conv(weight, *seen.prepacked))
-                self.tally.coverage[f"prepack {seen.prepacked[0]}"] += 1
-            else:
-                self._check_memory(seen, "upload", seen.layout.pack(constant))
-
-    def _blame(self, seen: Observation, op: str) -> dict[str, Any]:
-        origin = self.nodes[seen.covers[0]].origin if seen.covers else ""
-        shader = " then ".join(dict.fromkeys(seen.shaders))
-        return {
-            "op": op,
-            "shader": shader,
-            "value": seen.name,
-            "origin": origin,
-            "covers": seen.covers,
-        }
-
-    def _check_guards(self, seen: Observation, op: str) -> None:
-        if not seen.prepacked:
-            self.layouts[seen.name] = seen.layout
-        for shader in seen.shaders:
-            self.tally.coverage[f"shader {shader}"] += 1
-        # The real device is more generous than a lowered limit, and would not object.
-        limit = self.limits.get(seen.layout.storage.replace("texture", "image"))
-        if limit and max(seen.layout.extents) > limit:
-            message = f"a texture of {seen.layout.extents} is past the limit of {limit}"
-            raise _FoundError(Finding("over limit", message, **self._blame(seen, op)))
-        if seen.stray_write is not None:
-            place = _position(seen.layout, seen.stray_write)
-            message = f"memory outside the tensor's extents {seen.layout.extents} was written"
-            raise _FoundError(Finding("stray write", message, **self._blame(seen, op), **place))
-
-    def _check_reads(self, seen: Observation, op: str) -> None:
-        """After the values, since a wrong one says more about the fault."""
-        if seen.stray_read:
-            message = "memory outside a tensor was read, though the result is right"
-            raise _FoundError(Finding("stray read", message, **self._blame(seen, op)))
-
-    def _check_memory(self, seen: Observation, op: str, expected: Array) -> None:
-        """Bit for bit, padding included."""
-        self._check_guards(seen, op)
-        self._compare_bits(seen, op, expected)
-        self._check_reads(seen, op)
-
-    def _compare_bits(self, seen: Observation, op: str, expected: Array) -> None:
-        got, layout = seen.memory, seen.layout
-        self.tally.elements += got.size
-        if got.tobytes() == expected.tobytes():
-            return
-        expected = expected.reshape(got.shape)
-        wrong = bits_differ(got, expected)
-        weight = self.graph.constants[seen.name].shape if seen.prepacked else None
-        if wrong.any():
-            at = _first(wrong)
-            position = (*at[2::-1], *at[3:])
-            raise _FoundError(
-                Finding(
-                    "wrong layout",
-                    f"{wrong.sum()} of {wrong.size} stored elements differ from the NumPy packing",
-                    **self._blame(seen, op),
-                    **_position(layout, position),
-                    index=None if seen.prepacked else layout.index_at(position),
-                    got=got[at].item(),
-                    expected=expected[at].item(),
-                ),
-                lambda: of_memory(got, expected, layout, weight),
-            )
-
-    def _compare(
-        self,
-        got: Array,
-        expected: Estimate,
-        message: str,
-        blame: Callable[[], dict[str, Any]],
-        layout: Layout | None = None,
-    ) -> None:
-        if got.shape != expected.value.shape:
-            raise _FoundError(
-                Finding("wrong shape", f"{got.shape}, not {expected.value.shape}", **blame())
-            )
-        accepted = expected.accepts(got)
-        if not accepted.all():
-            at = _first(~accepted)
-            raise _FoundError(
-                Finding(
-                    "wrong value",
-                    f"{(~accepted).sum()} of {accepted.size} elements {message}",
-                    **blame(),
-                    **(_position(layout, layout.position(at)) if layout else {}),
-                    index=at,
-                    got=got[at].item(),
-                    expected=expected.value[at].item(),
-                    bound=float(expected.error[at]),
-                ),
-                lambda: of_values(got, expected, layout),
-            )
-
-    def _count(self, expected: Estimate) -> None:
-        self.tally.elements += expected.error.size
-        self.tally.unjudged += int(np.count_nonzero(expected.error == np.inf))
-
-    def _values(self, arguments: Arguments) -> Values[Estimate]:
-        values = Values(self.graph, arguments, Estimate.exact)
-        values.update(self.state)
-        return values
-
-    def _carried(self, arguments: Arguments, metas: Metas) -> Expected:
-        return walk(self.graph, metas, self._values(arguments), estimate)
-
-    def _observed(
-        self, observations: Iterator[Observation], arguments: Arguments, metas: Metas
-    ) -> Expected:
-        given = {x.name: argument for x, argument in zip(self.graph.inputs, arguments)}
-        seen = next(observations, None)
-        while seen and seen.name in given:
-            self._check_memory(seen, "upload", seen.layout.pack(np.asarray(given[seen.name])))
-            seen = next(observations, None)
-
-        def judge_node(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:
-            nonlocal seen
-            expected, dtype = estimate(node, metas, values), metas[node.output].dtype
-            if not seen or seen.name != node.output:
-                self.tally.coverage[f"op {node.op}"] += 1
-                return expected
-            own, head = seen, self.nodes[seen.covers[0]]
-            self._check_guards(own, head.op)
-            got = own.layout.unpack(own.memory)
-            where = f"{own.layout.storage} {own.layout.packed_dim}"
-            for covered in map(self.nodes.__getitem__, own.covers):
-                self.tally.coverage[f"op {covered.op} {covered.working_dtype(metas)} {where}"] += 1
-            self._count(expected)
-            if self.listener:
-                self.listener(node, own, got, expected)
-            self._compare(
-                got,
-                expected,
-                "are outside their bounds",
-                lambda: self._blame(own, head.op),
-                own.layout,
-            )
-            self._check_reads(own, head.op)
-            self.tally.note_share(head.op, expected.share_used(got))
-            seen = next(observations, None)
-            return Estimate.exact(got.astype(dtype, copy=False))
-
-        return walk(self.graph, metas, self._values(arguments), judge_node)
-
-    def _check_outputs(
-        self, outputs: Sequence[Array], expected: Sequence[Estimate], metas: Metas, message: str
-    ) -> None:
-        if len(outputs) != len(expected):
-            raise _FoundError(
-                Finding("wrong shape", f"{len(outputs)} outputs, not {len(expected)}")
-            )
-        for name, got, want in zip(self.graph.outputs, outputs, expected):
-            node = self.nodes.get(name)
-            blame: dict[str, Any] = {
-                "op": "output" if self.watched or not node else node.op,
-                "value": name,
-            }
-            if dtype_of(got) != metas[name].dtype:
-                raise _FoundError(
-                    Finding("wrong shape", f"dtype {got.dtype}, not {metas[name].dtype}", **blame)
-                )
-            self._compare(got, want, message, blame.copy)
-            if node and not self.watched:
-                self.tally.note_share(node.op, want.share_used(got))
-
-    def run(self, arguments: Arguments, metas: Metas) -> None:
-        self.tally.executions += 1
-        try:
-            self._run(arguments, metas)
-        except DataError:
-            try:
-                self._carried(arguments, metas)
-            except DataError as error:
-                self._demand_error(arguments, error)
-            else:
-                raise
-
-    def _demand_error(self, arguments: Arguments, expected: DataError) -> None:
-        self.tally.coverage["invalid data"] += 1
-        try:
-            self.program.run(arguments)
-        except DataError:
-            return
-        raise _FoundError(
-            Finding(
-                "wrong value",
-                f"it gave a result where PyTorch raises: {expected}",
-                op="invalid data",
-            )
-        )
-
-    def _run(self, arguments: Arguments, metas: Metas) -> None:
-        watched, outputs = self.watched, None
-        if watched:
-            # First where it can be, so that it does not find the right values left in memory.
-            outputs = None if self.graph.states else self.program.run(arguments)
-            expected, state = self._observed(watched.observe(arguments), arguments, metas)
-            message = "differ from the observed run: suspect a download, memory reuse or a race"
-        if not watched or not watched.repeatable:
-            expected, state = self._carried(arguments, metas)
-            message = "are outside the bounds carried through the graph"
-        if not watched:
-            self.tally.coverage.update(f"op {node.op}" for node in self.graph.nodes)
-            for output in expected:
-                self._count(output)
-        self._check_outputs(outputs or self.program.run(arguments), expected, metas, message)
-        self.state = state
-        if watched and (finding := faulty_commands(watched.commands(), self.limits)):
-            raise _FoundError(finding)
+    step: int
+    metas: Metas
+    outputs: list[Array]
+    carried: list[Estimate]
+    # The outputs of a run whose every node was judged.
+    judged: Sequence[Array] = ()
 
 
 def _resizes(before: Metas, after: Metas) -> Iterator[str]:
@@ -311,54 +76,279 @@ def _resizes(before: Metas, after: Metas) -> Iterator[str]:
         yield "resize regrow"
 
 
+def _other_data(case: Case, arguments: Arguments) -> Arguments:
+    """The same values in reverse, so that an answer kept from the last run is wrong."""
+    read = {node.inputs[0] for node in case.graph.nodes if node.op == "item"}
+    return [
+        a if isinstance(a, int) or x.name in read else arranged(np.flip(a), arrangement(a))
+        for x, a in zip(case.graph.inputs, arguments)
+    ]
+
+
+class _Trial:
+    """One case on one backend."""
+
+    def __init__(self, case: Case, build: Build, listener: Listener | None = None) -> None:
+        self.case, self._graph, self._build = case, case.graph, build
+        self.verdict, self.step = Verdict(), 0
+        self._tally, self._asked = self.verdict.tally, len(case.steps)
+        self._comparer = Comparer(case.graph, self.verdict, listener)
+        self._observer: Observer | None = None
+        self._state = start_of(case.graph)
+        self._runs: list[_Run] = []
+        # Every step but those with invalid data, and the shapes of the runs among them.
+        self._valid: list[Arguments | None] = []
+        self.shapes: list[Metas] = []
+
+    def _values(self, arguments: Arguments) -> Values[Estimate]:
+        values = Values(self._graph, arguments, Estimate.exact)
+        values.update(self._state)
+        return values
+
+    def _blame(self, name: str) -> dict[str, Any]:
+        node = None if self._observer else self._comparer.nodes.get(name)
+        return self._comparer.blame(name) if node else {"op": "output", "value": name}
+
+    def _require_outputs(
+        self, outputs: Sequence[Array], expected: Sequence[Estimate], metas: Metas, message: str
+    ) -> None:
+        require_form(outputs, self._graph, metas)
+        for name, got, want in zip(self._graph.outputs, outputs, expected):
+            require_within(got, want, message, self._blame(name))
+
+    def _carry(self, subject: Subject, arguments: Arguments, metas: Metas) -> _Run:
+        """Run undisturbed, and hold the outputs to bounds carried from the inputs."""
+        last: dict[str, tuple[Node, dict[str, Estimate]]] = {}
+
+        def step(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:
+            expected = estimate(node, metas, values)
+            if node.output in self._graph.outputs:
+                last[node.output] = node, {x: values[x] for x in node.needs if x in values}
+            return expected
+
+        carried, state = walk(self._graph, metas, self._values(arguments), step)
+        outputs, self._state = subject.run(arguments), state
+        message = "are outside the bounds carried through the graph"
+        self._require_outputs(outputs, carried, metas, message)
+        for name, got, expected in zip(self._graph.outputs, outputs, carried):
+            if name in last and all(x.given for x in last[name][1].values()):
+                node, operands = last[name]
+                require_agreement(node, metas, operands, got, expected, self._blame(name))
+                self._comparer.note_share(node, operands, got, expected)
+        return _Run(self.step, metas, outputs, carried)
+
+    def _observe(self, subject: Subject, arguments: Arguments, metas: Metas) -> None:
+        assert self._observer
+        message = "differ from the observed run: suspect a download, memory reuse or a race"
+        # First where it can be, so that it does not find the right values left in memory.
+        runs = [subject.run(arguments)] if subject.repeatable and not self._graph.states else []
+        observations, values = subject.observe(arguments), self._values(arguments)
+        judged: Expected = self._observer.judge(observations, arguments, metas, values)
+        if subject.repeatable:
+            # A case of one run is run once more, for a backend that goes wrong from its second.
+            runs += [subject.run(arguments)] if not runs or len(self.case.steps) == 1 else []
+            for outputs in runs:
+                self._require_outputs(outputs, judged[0], metas, message)
+            self._state = judged[1]
+        else:
+            run = self._carry(subject, arguments, metas)
+            self._runs.append(run._replace(judged=[x.value for x in judged[0]]))
+        if finding := faulty_commands(subject.commands(), self.case.options.limits):
+            raise FoundError(finding)
+
+    def _invalid(self, arguments: Arguments, metas: Metas) -> DataError | None:
+        try:
+            walk(self._graph, metas, self._values(arguments), estimate)
+        except DataError as error:
+            return error
+        return None
+
+    def _run(self, subject: Subject, arguments: Arguments, metas: Metas) -> None:
+        self._comparer.counts = self.step < self._asked
+        self._tally.executions += self._comparer.counts
+        try:
+            if self._observer:
+                self._observe(subject, arguments, metas)
+            else:
+                self._runs.append(self._carry(subject, arguments, metas))
+                self._tally.coverage.update(f"op {node.op}" for node in self._graph.nodes)
+        except (DataError, RefusedError):
+            if not (expected := self._invalid(arguments, metas)):
+                raise
+            self._tally.coverage["invalid data"] += self._comparer.counts
+            try:
+                subject.run(arguments)
+            except RefusedError:
+                return
+            message = f"it gave a result where PyTorch raises: {expected}"
+            raise FoundError(Finding("wrong value", message, op="invalid data")) from None
+        self._valid.append(arguments)
+        self.shapes.append(metas)
+
+    def _run_again(self, subject: Subject) -> None:
+        """Add a second run to a case that has only one."""
+        first = next(x for x in self._valid if x is not None)
+        other = _other_data(self.case, first)
+        if self._invalid(other, self._graph.infer(other)):
+            other = first
+        self.case = replace(self.case, steps=(*self.case.steps, other))
+        self.step = self._asked
+        self._run(subject, other, self._graph.infer(other))
+
+    def run_steps(self, is_probe: bool = False) -> None:
+        graph, metas = self._graph, self._graph.bounds
+        with Subject(self._build, graph, self.case.options) as subject:
+            self._build = subject.build_piece
+            if subject.is_observable and not is_probe:
+                self._observer = Observer(self.case, self._comparer)
+                self._observer.check_constants(subject.prepacked())
+            for name, layout in subject.layouts.items():
+                require_as_asked(name, layout, graph, self.case.options)
+            self.verdict.shows_layouts = bool(subject.is_observable or subject.layouts)
+            for step, arguments in enumerate(self.case.steps):
+                self.step = step
+                if arguments is None:
+                    subject.reset()
+                    self._state = start_of(graph)
+                    self._valid.append(None)
+                    continue
+                before, metas = metas, graph.infer(arguments)
+                self._tally.coverage.update(_resizes(before, metas))
+                self._run(subject, arguments, metas)
+            is_repeated = self._observer and len(self.case.steps) == 1 and not graph.states
+            if len(self.shapes) == 1 and not (is_probe or (is_repeated and subject.repeatable)):
+                self._run_again(subject)
+
+    def _open(self) -> None:
+        """If the backend declines the opened graph, the spread has to do without it."""
+        comparer, scores = self._comparer, dict(self.verdict.scores)
+        judged = judge_opened(self._graph, self.case.options, self._valid, self._build, comparer)
+        runs = []
+        try:
+            for run in self._runs:
+                self.step, comparer.counts = run.step, run.step < self._asked
+                runs.append(run._replace(judged=next(judged)))
+            next(judged, None)
+            self._runs = runs
+        except UnsupportedError:
+            self.verdict.scores = scores
+
+    def judge_outputs(self) -> None:
+        """Where the carried bounds say too little, hold the outputs to something narrower."""
+        graph, comparer, computed = self._graph, self._comparer, _computed(self._graph)
+        is_deep = len(computed) > 1 and not all(
+            shows_precision(x, run.metas[name].dtype)
+            for run in self._runs
+            for name, x in zip(graph.outputs, run.carried)
+        )
+        if is_deep and not self._observer:
+            self._open()
+        differ = is_deep and not all(
+            run.judged and all(map(_equal, run.outputs, run.judged)) for run in self._runs
+        )
+        simulated = spreads(graph, self._valid)
+        for run in self._runs:
+            self.step, comparer.counts = run.step, run.step < self._asked
+            terms = max((x.terms(run.metas) for x in computed), default=1)
+            outputs = zip(graph.outputs, run.outputs, run.carried)
+            if differ:
+                for i, ((name, got, carried), spread) in enumerate(zip(outputs, next(simulated))):
+                    allowed = spread.allowed(*run.judged[i : i + 1])
+                    message = (
+                        f"are over {MARGIN} times as far off as rounding put any in simulation"
+                    )
+                    require_within(got, allowed, message, self._blame(name))
+                    best = carried._replace(error=np.minimum(carried.error, allowed.error))
+                    comparer.count(f"output {i}", got, best, terms=1, near=_DEEP_DRIFT)
+            elif not run.judged:
+                for name, got, carried in outputs:
+                    comparer.count(name, got, carried, terms)
+
+    def _try_probe(self, case: Case, labels: Sequence[str]) -> None:
+        trial = _Trial(case, self._build)
+        try:
+            trial.run_steps(is_probe=True)
+        except FoundError:
+            label, step = labels[trial.step], trial.step
+            # Judged in full, and alone if that will do, it gives the finding that a replay would.
+            for steps in ([case.steps[step]], case.steps[: step + 1]):
+                trial = _Trial(replace(case, steps=tuple(steps)), self._build)
+                try:
+                    trial.run_steps()
+                except FoundError as again:
+                    found = again
+                    break
+            self.case, self.step, self._observer = trial.case, trial.step, trial._observer
+            if found.finding.kind == "wrong value":
+                message = f"{found.finding.message}, on a probe with {label}"
+                found.finding = replace(found.finding, message=message)
+            raise found from None
+        self._tally.probes += len(case.steps)
+
+    def probe(self) -> None:
+        scores, probed = self.verdict.scores, set[str]()
+        for piece in pieces(self.case, self.shapes, self._observer.seen if self._observer else {}):
+            with contextlib.suppress(UnsupportedError):  # Its elements then stay weakly judged.
+                for case, labels in probe_cases(piece, self.case):
+                    self._try_probe(case, labels)
+                probed.update(piece.results)
+        if not self._observer and [x.output for x in _computed(self._graph)] == [*probed]:
+            probed.update(self._graph.outputs)  # They only rearrange the one sum.
+        for name in probed & scores.keys():
+            scores[name] = scores[name].after_probes()
+
+    def conclude(self, asked: Case, finding: Finding | None) -> Verdict:
+        verdict, tally = self.verdict, self._tally
+        tally.graphs, tally.nodes = 1, len(self._graph.nodes)
+        for score in verdict.scores.values():
+            tally.add(score)
+        if finding:
+            verdict.finding = replace(finding, step=self.step)
+            is_added = self.case.graph is not asked.graph or self.step >= len(asked.steps) > 0
+            verdict.case = self.case if is_added else None
+            verdict.placements = placements_of(
+                self._observer.seen.values() if self._observer else ()
+            )
+        return verdict
+
+
+def _computed(graph: Graph) -> list[Node]:
+    return [x for x in graph.nodes if x.op in OPS and not OPS[x.op].moves]
+
+
+def _equal(a: Array, b: Array) -> bool:
+    return np.array_equal(a, b, equal_nan=True)
+
+
 def judge(
     case: Case,
     backend: Backend,
     listener: Listener | None = None,
     show: Callable[[ErrorMap], object] | None = None,
 ) -> Verdict:
-    """The case's first fault, if it has one. Only a shader that does not compile is an error.
+    """The case's first fault, if it has one.
 
-    If the fault is a tensor with wrong elements, `show` is given its map.
+    If the fault is a tensor with wrong elements, `show` is given its map. It is an error for a shader
+    not to compile, and for the reference to fail.
     """
-    verdict, trial, number, graph = Verdict(), None, 0, case.graph
+    trial = _Trial(case, backend.compile, listener)
     try:
-        with closing(backend.compile(graph, case.options)) as program:
-            trial = _Trial(case, program, verdict, listener)
-            trial.check_constants()
-            metas = graph.bounds
-            for number, arguments in enumerate(case.steps):  # noqa: B007  The finding names it.
-                if arguments is None:
-                    trial.reset()
-                    continue
-                before, metas = metas, graph.infer(arguments)
-                verdict.tally.coverage.update(_resizes(before, metas))
-                trial.run(arguments, metas)
-    except _FoundError as found:
-        verdict.finding = found.finding
+        trial.run_steps()
+        trial.judge_outputs()
+        trial.probe()
+    except FoundError as found:
         if show and found.draw:
             show(found.draw())
+        return trial.conclude(case, found.finding)
     except UnsupportedError as error:
-        verdict.unsupported, verdict.tally.unsupported = str(error), 1
-        return verdict
+        return Verdict.declined(str(error), is_claimed=not isinstance(error, LimitError))
     except ShaderError:
         raise
-    except (DeviceLostError, ValidationError) as error:
-        verdict.finding = Finding(
-            "validation" if isinstance(error, ValidationError) else "device lost", str(error)
-        )
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        verdict.finding = Finding(
-            "raised", f"{type(error).__name__} in {frame.name}, line {frame.lineno}: {error}"
-        )
-    verdict.tally.graphs, verdict.tally.nodes = 1, len(graph.nodes)
-    if verdict.finding:
-        verdict.finding = replace(verdict.finding, step=number)
-        layouts = trial.layouts if trial else {}
-        verdict.placements = {
-            name: Placement(x.storage, x.packed_dim, x.axis_map)
-            for name, x in layouts.items()
-            if x.packed_dim < 3
-        }
-    return verdict
+        raise OracleError(
+            "the reference failed, which says nothing about the backend. "
+            f"On this graph:\n{case.graph}\n{traceback.format_exc(-3)}"
+        ) from error
+    if all(step is None for step in case.steps):
+        return Verdict.declined("the case has no runs")
+    return trial.conclude(case, None)

@@ -18,7 +18,8 @@ from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.interpreter import Values, evaluate, walk
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments
-from texeltwin.reference.rewrite import pruned
+from texeltwin.reference.rewrite import extracted, pruned
+from texeltwin.reference.strides import arranged, arrangement
 
 
 def size(case: Case) -> tuple[int, int, int]:
@@ -27,7 +28,7 @@ def size(case: Case) -> tuple[int, int, int]:
     return len(case.graph.nodes), len(case.steps), sum(np.size(x) for x in arrays)
 
 
-def _only(case: Case, name: str, steps: Sequence[Arguments | None]) -> Case:
+def only(case: Case, name: str, steps: Sequence[Arguments | None]) -> Case:
     """Just what one value needs."""
     graph = pruned(replace(case.graph, outputs=(name,)))
     needed = {*graph.results, *(name for node in graph.nodes for name in node.needs)}
@@ -48,29 +49,11 @@ def cut(
     case: Case, nodes: Sequence[Node], arguments: Arguments, placements: Mapping[str, Placement]
 ) -> Case:
     """These nodes alone, at the shapes of one run, fed with the reference's values."""
-    graph, metas = case.graph, case.graph.infer(arguments)
-    made = {node.output for node in nodes}
-    read = dict.fromkeys(x for node in nodes for x in node.inputs if isinstance(x, str))
-    outside = [name for name in read if name not in made and not isinstance(metas[name], int)]
-    fed = tuple(name for name in outside if name not in graph.constants)
-    data = _values(graph, arguments, fed)
-
-    def fixed(node: Node) -> Node:
-        inputs = tuple(
-            metas[x] if isinstance(x, str) and isinstance(metas[x], int) else x for x in node.inputs
-        )
-        return replace(node, inputs=inputs, attrs=node.attrs_in(metas))
-
-    inputs = tuple(Input(name, dtype_of(x), x.shape) for name, x in zip(fed, data))
-    alone = Graph(
-        inputs,
-        tuple(map(fixed, nodes)),
-        (nodes[-1].output,),
-        graph.constants,
-        (),
-        {**graph.placements, **placements},
-    )
-    return Case(pruned(alone), case.options, ([x.copy() for x in data],))
+    alone = extracted(case.graph, nodes, case.graph.infer(arguments), placements)
+    data = _values(case.graph, arguments, tuple(x.name for x in alone.inputs))
+    given = {x.name: arrangement(a) for x, a in zip(case.graph.inputs, arguments)}
+    fed = [arranged(array, given.get(x.name)) for x, array in zip(alone.inputs, data)]
+    return Case(alone, case.options, (fed,))
 
 
 def candidates(case: Case, verdict: Verdict) -> Iterator[Case]:
@@ -91,8 +74,8 @@ def candidates(case: Case, verdict: Verdict) -> Iterator[Case]:
         except DataError:
             break
     if finding.value in graph.bounds:
-        yield _only(case, finding.value, [arguments])
-        yield _only(case, finding.value, case.steps[: finding.step + 1])
+        yield only(case, finding.value, [arguments])
+        yield only(case, finding.value, case.steps[: finding.step + 1])
 
 
 def _input(name: str, largest: Array, given: Sequence[Array]) -> Input:
@@ -110,21 +93,29 @@ def with_tensors(case: Case, change: Callable[[str, Array], Array]) -> Case:
             given = [change(x.name, np.asarray(run[i])) for run in runs]
             inputs[i] = _input(x.name, change(x.name, np.ones(x.shape, x.dtype)), given)
             for run, array in zip(runs, given):
-                run[i] = array
+                run[i] = arranged(array, arrangement(run[i]))
     constants = {name: change(name, x) for name, x in graph.constants.items()}
     steps = tuple(None if step is None else runs.pop(0) for step in case.steps)
     return Case(replace(graph, inputs=tuple(inputs), constants=constants), case.options, steps)
 
 
-def _fed(case: Case, node: Node) -> Case:
-    """With an input in place of a node, which holds the reference's values for it."""
-    graph, name = case.graph, node.output
-    given = [_values(graph, step or (), (name,))[0] for step in case.steps]
-    fed = _input(name, np.ones(*graph.bounds[name]), given)
-    rest = tuple(x for x in graph.nodes if x is not node)
-    steps = [[*(step or ()), x] for step, x in zip(case.steps, given)]
-    graph = replace(graph, inputs=(*graph.inputs, fed), nodes=rest)
-    return _only(replace(case, graph=graph), graph.outputs[0], steps)
+def _fed(case: Case, nodes: Sequence[Node]) -> Case:
+    """With inputs in place of these nodes, which hold the reference's values for them."""
+    graph, gone = case.graph, {node.output for node in nodes}
+    rest = tuple(x for x in graph.nodes if x.output not in gone)
+    read = (name for node in rest for name in node.needs if name in gone)
+    names = tuple(dict.fromkeys(read))
+    runs = [step for step in case.steps if step is not None]
+    given = [[x.copy() for x in _values(graph, step, names)] for step in runs]
+    fed = (_input(x, np.ones(*graph.bounds[x]), own) for x, own in zip(names, zip(*given)))
+    steps = [[*step, *values] for step, values in zip(runs, given)]
+    graph = replace(graph, inputs=(*graph.inputs, *fed), nodes=rest)
+    return only(replace(case, graph=graph), graph.outputs[0], steps)
+
+
+def without_first(case: Case, count: int) -> Case:
+    """For a graph with no state. Its first output must come from a later node."""
+    return _fed(case, [node for node in case.graph.nodes if node.op in OPS][:count])
 
 
 def fewer_nodes(case: Case, step: int) -> Iterator[Case]:
@@ -132,14 +123,14 @@ def fewer_nodes(case: Case, step: int) -> Iterator[Case]:
     graph, arguments = case.graph, (case.steps and case.steps[step]) or ()
     nodes = [node for node in graph.nodes if node.op in OPS]
     if len(graph.outputs) > 1 or len(nodes) > 1:
-        parts = (_only(case, node.output, case.steps) for node in nodes)
+        parts = (only(case, node.output, case.steps) for node in nodes)
         yield from (x for x in parts if size(x) < size(case) or len(graph.outputs) > 1)
     if len(graph.outputs) > 1 or graph.states or not nodes:
         return
     with contextlib.suppress(DataError):
         if len(case.steps) > 1 or graph.infer(arguments) != graph.bounds:
             yield cut(case, nodes, arguments, {})
-        yield from (_fed(case, node) for node in nodes[:-1])
+        yield from (_fed(case, [node]) for node in nodes[:-1])
     if len(case.steps) > 1:
         yield replace(case, steps=(arguments,))
 
@@ -160,7 +151,9 @@ def _smaller_tensors(case: Case, tried: Container[object]) -> Iterator[tuple[obj
     groups = {tuple(dims): key[0] for key, dims in together.items() if dims}
     for dims, length in sorted(groups.items(), key=lambda x: (-x[1], -len(x[0]))):
         half = length // 2
-        parts = ((0, 1), (0, half), (half, length), (0, length - 1), (1, length))
+        # A long dim that fails only past some size closes in on that size by ever smaller cuts.
+        closer = ((0, length - (length >> shift)) for shift in range(2, length.bit_length() - 4))
+        parts = ((0, 1), (0, half), (half, length), *closer, (0, length - 1), (1, length))
         for part in dict.fromkeys(parts):
             if (attempt := (dims, length, part)) not in tried:
                 yield attempt, with_tensors(case, functools.partial(_part, dims, slice(*part)))
@@ -203,7 +196,7 @@ class Smallest:
 
     def __init__(self, case: Case, verdict: Verdict, judge: Callable[[Case], Verdict]) -> None:
         assert verdict.finding
-        self.case, self.verdict, self.repeated = case, verdict, False
+        self.case, self.verdict, self.repeated = verdict.case or case, verdict, False
         self._cause, self._judge = verdict.finding.cause, judge
         self._known: dict[int, bool] = {}
 
@@ -214,6 +207,7 @@ class Smallest:
             verdict = self._judge(case)
             self._known[key] = bool(verdict.finding and verdict.finding.cause == self._cause)
             self.repeated |= self._known[key]
+            case = verdict.case or case
             if self._known[key] and size(case) <= size(self.case):
                 self.case, self.verdict = case, verdict
         return self._known[key]

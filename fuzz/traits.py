@@ -16,6 +16,7 @@ from texeltwin.reference.dtypes import Array
 from texeltwin.reference.graph import Node
 from texeltwin.reference.inputs import Input
 from texeltwin.reference.ops import OPS
+from texeltwin.reference.strides import arranged, arrangement
 
 # Takes a trait away. The case that it gives may be invalid.
 Remedy = Callable[[Case], Case]
@@ -115,6 +116,14 @@ def _without_batches(case: Case) -> Case:
     return with_tensors(case, lambda name, x: x[:1] if name in batches else x)
 
 
+def _contiguous(case: Case) -> Case:
+    steps = (
+        step and [arranged(x, None) if isinstance(x, np.ndarray) else x for x in step]
+        for step in case.steps
+    )
+    return replace(case, steps=tuple(steps))
+
+
 def data_traits(case: Case) -> dict[str, Remedy]:
     arrays = list(_arrays(case))
     return {
@@ -128,6 +137,8 @@ def graph_traits(case: Case) -> dict[str, Remedy]:
     found: dict[str, Remedy] = {}
     if any(getattr(x, "dtype", None) == "float16" for x in case.graph.bounds.values()):
         found["float16"] = _in_float32
+    if any(arrangement(x) for step in case.steps for x in step or ()):
+        found["a strided input"] = _contiguous
     if _batches(case):
         found["a batch"] = _without_batches
     attrs = (item for node in _nodes(case) for item in node.attrs.items())

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
@@ -18,13 +19,18 @@ from typing import Any, ClassVar, Self
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.backends.support import Support, support_of
 from texeltwin.formats.case import Case
+from texeltwin.fuzz import stopwatch
 from texeltwin.fuzz.findings import Finding, Tally, Verdict
 from texeltwin.fuzz.judge import judge
-from texeltwin.reference.errors import DeviceError, Error
+from texeltwin.fuzz.stopwatch import Work
+from texeltwin.reference.errors import DeviceError, Error, OracleError
 from texeltwin.reference.protocol import Backend
 
-# For one case. With cold caches, compiling its pipelines takes a few seconds of this.
+# For one call into the backend.
 TIMEOUT = 30.0
+# A mobile driver can take half a minute over one pipeline, so compiling gets this many timeouts.
+_COMPILING_TIMEOUTS = 10
+_JUDGING_SECONDS = 3600.0
 _START_TIMEOUT = 120.0
 # A runtime may keep every pipeline that it has compiled, which takes gigabytes by then.
 _CASES_PER_COPY = 20_000
@@ -58,15 +64,19 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._control: Connection | None = None
         self._nodes = self._asked = 0
+        self._patience = _COMPILING_TIMEOUTS
         self.description, self.support = self._start()
 
     def _start(self) -> Any:
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the child.
+        self._stopwatch = tempfile.TemporaryFile()  # noqa: SIM115  Likewise.
+        self._stopwatch.truncate(stopwatch.SIZE)
         with theirs:
+            files = [theirs.fileno(), self._stopwatch.fileno()]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", type(self).__module__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", type(self).__module__, *map(str, files)],
+                pass_fds=files,
                 env={**self.environment, **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -90,11 +100,26 @@ class Worker:
         with theirs:
             send_handle(self._control, theirs.fileno(), 0)
 
+    def _wait(self, timeout: float) -> Finding | None:
+        """Until the child has something to say, or else one call into the backend has hung."""
+        asked = time.monotonic()
+        while not self._pipe.poll(min(timeout, 1) / 4):
+            since, work = stopwatch.read(self._stopwatch.fileno())
+            taken = time.monotonic() - max(since, asked)
+            if work == Work.JUDGING:
+                if taken > _JUDGING_SECONDS:
+                    self.kill()
+                    raise OracleError(f"the reference gave no answer within {taken:.0f} s")
+            elif taken > (limit := timeout * (self._patience if work == Work.COMPILING else 1)):
+                self._patience = 1  # It does hang, and shrinking the case will make it hang again.
+                return Finding("hung", f"no answer within {limit:g} s")
+        return None
+
     def _receive(self, timeout: float) -> Any:
         """The child's answer, or a Finding that says how it died."""
         assert self._process
         try:
-            answer = self._pipe.recv() if self._pipe.poll(timeout) else None
+            answer = self._wait(timeout) or self._pipe.recv()
         except (EOFError, OSError):
             if self._control:
                 with contextlib.suppress(EOFError, OSError):
@@ -102,8 +127,6 @@ class Worker:
                     self._fork()
                     return finding
             answer = self._crash(self._process.wait())
-        if answer is None:
-            answer = Finding("hung", f"no answer within {timeout:g} s")
         if isinstance(answer, Finding | Error):
             self.kill()
         if isinstance(answer, Error):
@@ -165,6 +188,7 @@ class Worker:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
             self._log.close()
+            self._stopwatch.close()
 
     def __enter__(self) -> Self:
         return self
@@ -207,11 +231,13 @@ def serve(answer: Callable[[Any, Backend, Connection], object]) -> None:
                 pipe.send(answer(pipe.recv(), backend, pipe))
 
     pipe = Connection(int(sys.argv[1]))
+    stopwatch.share(int(sys.argv[2]))
     faulthandler.enable()
     with _reporting(pipe):
         target, paths = pipe.recv()
         sys.path += [x for x in paths if x not in sys.path]  # A user's backend may be on one.
-        backend = open_backend(target)
+        with stopwatch.timed(Work.RUNNING):
+            backend = open_backend(target)
         pipe.send((backend.description, support := support_of(backend)))
         if support and support.forks:
             _in_copies(pipe, answer_all)

@@ -1,6 +1,6 @@
 """The specification, in NumPy alone: layouts, graphs, and each op's shape, value and bound."""
 
-from texeltwin.reference.errors import DataError, DeviceError, Error, UnsupportedError
+from texeltwin.reference.errors import DataError, DeviceError, Error, LimitError, UnsupportedError
 from texeltwin.reference.graph import Graph, Node, Placement, State, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput
 from texeltwin.reference.layout import Layout
@@ -17,6 +17,7 @@ __all__ = [
     "Input",
     "IntInput",
     "Layout",
+    "LimitError",
     "Node",
     "Options",
     "Placement",

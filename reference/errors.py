@@ -9,6 +9,14 @@ class UnsupportedError(Error):
     """The graph is valid, but uses something that this backend or importer lacks."""
 
 
+class LimitError(UnsupportedError):
+    """The graph is past a limit that the backend has stated, or that its device or build sets."""
+
+
+class OracleError(Error):
+    """The reference itself failed, so nothing is known of the backend."""
+
+
 class DataError(Error):
     """The values in a tensor are invalid for an op, such as an index out of range."""
 

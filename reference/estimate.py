@@ -11,7 +11,9 @@ ULP = 2.0**-23
 TINY = 2.0**-126
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 # Per dtype: its ULP at 1, its smallest normal number, its largest number.
-_FORMATS = {"float32": (ULP, TINY, FLOAT32_MAX), "float16": (2.0**-10, 2.0**-14, 65504.0)}
+FORMATS = {"float32": (ULP, TINY, FLOAT32_MAX), "float16": (2.0**-10, 2.0**-14, 65504.0)}
+# Sums are known to be exact for multiples of 1 / this.
+FINEST_GRID = 256
 
 
 class Estimate(NamedTuple):
@@ -33,7 +35,7 @@ class Estimate(NamedTuple):
         if array.dtype.kind != "f":
             return cls(value, np.zeros(value.shape), given=True)
         size = np.abs(value)
-        tiny = _FORMATS.get(dtype_of(array), _FORMATS["float32"])[1]
+        tiny = FORMATS.get(dtype_of(array), FORMATS["float32"])[1]
         return cls(value, np.where(size < tiny, size, 0.0), given=True)
 
     def may_be_zero(self) -> Array:
@@ -53,11 +55,8 @@ class Estimate(NamedTuple):
         accepted: Array = same | near | (np.isnan(got) & np.isnan(self.value))
         return np.asarray(accepted | (self.error == np.inf))
 
-    def share_used(self, got: Array) -> float:
-        """The largest share of its bound that any element's error takes, of those with room."""
-        with np.errstate(all="ignore"):
-            shares = np.abs(got - self.value) / self.error
-        return float(np.max(shares, initial=0, where=np.isfinite(shares)))
+    def may_be_nonzero(self) -> Array:
+        return np.asarray((self.value != 0) | (self.error != 0))
 
 
 def stored(value: Array, error: Array, dtype: str) -> Estimate:
@@ -69,7 +68,7 @@ def stored(value: Array, error: Array, dtype: str) -> Estimate:
         low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         may_wrap = (value - error < low) | (value + error > high) if dtype != "bool" else False
         return Estimate(wrapped, unjudged_where(np.isnan(error) | (may_wrap & (error > 0)), error))
-    ulp, tiny, largest = _FORMATS[dtype]
+    ulp, tiny, largest = FORMATS[dtype]
     value = value.astype(np.float64, copy=False)
     size = np.abs(value)
     inexact = (error != 0) | (value.astype(dtype) != value)
@@ -94,13 +93,28 @@ def finite_size(value: Array) -> Array:
     return size if np.isfinite(size).all() else np.where(np.isfinite(size), size, 0.0)
 
 
-def summation_error(size: Array, terms: int | Array, *operands: Estimate) -> Array:
-    """The rounding error of an fp32 sum, in any order, whose terms' magnitudes add up to `size`."""
-    if size.max(initial=0) <= 2**24 and all(map(_is_whole, operands)):
-        return np.zeros(size.shape)
-    error = terms * (ULP * size + TINY)
+def summation_error(size: Array, result: Array, terms: int | Array) -> Array:
+    """The rounding error of an fp32 sum, in any order, whose terms' magnitudes add up to `size`.
+
+    Adding zero is exact, so `terms` need count only the others. Each may itself have been rounded.
+    """
+    # No partial sum passes the total of the positive terms, or that of the negative ones.
+    peak = np.minimum((size + finite_size(result)) / 2, size)
+    error = ULP * (np.maximum(terms - 1, 0) * peak + size) + terms * TINY
     return unjudged_where(size + error > FLOAT32_MAX, error)
 
 
-def _is_whole(x: Estimate) -> bool:
-    return bool((x.value == np.rint(x.value)).all() and not x.error.any())
+def grid(x: Estimate) -> float:
+    """The largest power of two, up to 1, of which every element is a multiple. 0 if too fine."""
+    for values in (x.value.flat[:16], x.value):  # Most data is ruled out by its first elements.
+        scaled = values * FINEST_GRID
+        steps = scaled.astype(np.int64)
+        if not ((steps == scaled) | np.isinf(scaled)).all():
+            return 0.0
+    bits = int(np.bitwise_or.reduce(steps, None, initial=FINEST_GRID))
+    return 0.0 if x.error.any() else (bits & -bits) / FINEST_GRID
+
+
+def adds_exactly(size: Array, spacing: float) -> bool:
+    """Whether fp32 holds every partial sum of terms on a grid of this spacing."""
+    return spacing > 0 and bool(size.max(initial=0) <= 2**24 * spacing)

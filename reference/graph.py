@@ -86,6 +86,12 @@ class Node:
         tensor = None if by_result else next((x for x in first if isinstance(x, Meta)), None)
         return (tensor or metas[self.output]).dtype
 
+    def terms(self, metas: Metas) -> int:
+        """How many elements it combines into one, at most."""
+        count = OPS[self.op].terms
+        operands = (metas[x] if isinstance(x, str) else x for x in self.inputs)
+        return max(count(*operands, **self.attrs_in(metas)), 1) if count else 1
+
     @property
     def label(self) -> str:
         return f"{self.op} ({self.origin or self.output})"

@@ -9,9 +9,12 @@ from texeltwin.reference.dtypes import FLOATS, Array, Scalar, narrow, widen
 from texeltwin.reference.errors import DataError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Graph, Metas, Node
+from texeltwin.reference.op import Sharing
 from texeltwin.reference.ops import OPS
 
 T = TypeVar("T")
+# A run's outputs, and the state that follows it.
+Expected = tuple[list[Estimate], dict[str, Estimate]]
 
 
 def literal(number: Scalar, dtype: str) -> Array:
@@ -53,6 +56,15 @@ def estimate(node: Node, metas: Metas, values: Mapping[str, Estimate]) -> Estima
         return OPS[node.op].estimate(metas[node.output].dtype, *operands, **node.attrs_in(metas))
 
 
+def sharing(
+    node: Node, metas: Metas, values: Mapping[str, Estimate], result: Array
+) -> Sharing | None:
+    rule = OPS[node.op].sharing
+    operands = _operands(node, metas, values, Estimate.exact)
+    with np.errstate(all="ignore"):
+        return rule(result, *operands, **node.attrs_in(metas)) if rule else None
+
+
 class Values(dict[str, T]):
     """The values of one run. Inputs and constants are wrapped only when a node reads them."""
 
@@ -63,6 +75,10 @@ class Values(dict[str, T]):
     def __missing__(self, name: str) -> T:
         self[name] = value = self._wrap(self._given[name])
         return value
+
+
+def start_of(graph: Graph) -> dict[str, Estimate]:
+    return {state.name: Estimate.exact(state.start) for state in graph.states}
 
 
 def walk(

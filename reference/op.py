@@ -18,6 +18,16 @@ class Meta(NamedTuple):
     dtype: str
 
 
+class Sharing(NamedTuple):
+    """How the elements of a row depend on a statistic that they share, such as the row's sum."""
+
+    dims: Shape
+    # For each statistic, how every element moves when that is off.
+    directions: Sequence[Array]
+    # Each element's error if the statistics were exact.
+    error: Array
+
+
 @dataclass(frozen=True)
 class Op:
     """Each function takes the operands by position and the attributes by name."""
@@ -32,6 +42,12 @@ class Op:
     bound: Callable[..., Array]
     # It only moves elements, so storing the result rounds nothing.
     moves: bool = False
+    # From Metas to how many elements it combines into one, at most.
+    terms: Callable[..., int] | None = None
+    # From the true result and the operands' Estimates, for an op that normalizes rows.
+    sharing: Callable[..., Sharing] | None = None
+    # Its float result can jump when an operand moves by the least amount.
+    jumps: bool = False
 
     def estimate(self, dtype: str, /, *operands: Estimate | None, **attrs: Any) -> Estimate:
         value = np.asarray(self.value(*(x and x.value for x in operands), **attrs))
@@ -50,13 +66,14 @@ def declare(
     shape: Callable[..., Meta],
     value: Callable[..., Array],
     bound: Callable[..., Array] | None = None,
+    **facts: Any,
 ) -> None:
     """Register an op. Without a bound it only moves elements, and their errors move with them."""
 
     def moved(_: Array, *operands: Estimate, **attrs: Any) -> Array:
         return value(*(x.error for x in operands), **attrs)
 
-    OPS[name] = Op(name, dtypes, shape, value, bound or moved, moves=bound is None)
+    OPS[name] = Op(name, dtypes, shape, value, bound or moved, moves=bound is None, **facts)
 
 
 def fp32(name: str, *operands: Estimate | float | None, **attrs: Any) -> Estimate:

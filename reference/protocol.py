@@ -1,12 +1,13 @@
 """What the judge needs of a backend, and what more it can use."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntFlag
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error
-from texeltwin.reference.graph import Graph
+from texeltwin.reference.graph import Graph, Placement
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES, Layout
 
 Arguments = Sequence[Array | int]
@@ -25,7 +26,7 @@ class Options:
     variants: Mapping[str, int] = field(default_factory=dict)
     # The outputs of the nodes whose shaders have their parameters compiled in. None means all.
     specialized: tuple[str, ...] | None = None
-    # Poison whatever must not be read, put guards after each tensor, and check each address read.
+    # Poison whatever must not be read, put guards after each tensor, and watch for each Hazard.
     poison: bool = False
 
     def __post_init__(self) -> None:
@@ -41,7 +42,10 @@ class Program(Protocol):
     """A compiled graph."""
 
     def run(self, arguments: Arguments) -> Sequence[Array]:
-        """Give outputs that the caller owns, and advance the state unless this raises."""
+        """Give outputs that the caller owns, and advance the state unless this raises.
+
+        The arguments stay the caller's, and need not be contiguous.
+        """
 
     def reset(self) -> None:
         """Put the state back to its start."""
@@ -55,9 +59,21 @@ class Backend(Protocol):
         """What runs the graphs, down to the device."""
 
     def compile(self, graph: Graph, options: Options) -> Program:
-        """Raises UnsupportedError, naming what it lacks, for a graph that it cannot run."""
+        """Raises LimitError, naming the limit, for a graph that it supports but cannot run."""
 
     def close(self) -> None: ...
+
+
+class Hazard(IntFlag):
+    """What a shader may do with no wrong result on this device, and yet fail on another."""
+
+    NONE = 0
+    # It read outside a tensor.
+    STRAY_READ = 1
+    # It indexed past one of its own arrays or vectors.
+    OVERRUN = 2
+    # Two invocations met in shared memory, one writing, with no barrier between.
+    RACE = 4
 
 
 @dataclass(frozen=True)
@@ -76,8 +92,17 @@ class Observation:
     prepacked: tuple[str, int] | None = None
     # The first position outside the tensor whose poison was overwritten.
     stray_write: Shape | None = None
-    # Whether one of those shaders read outside a tensor.
-    stray_read: bool = False
+    hazards: Hazard = Hazard.NONE
+
+    @property
+    def label(self) -> str:
+        return " then ".join(dict.fromkeys(self.shaders))
+
+
+def placements_of(observations: Iterable[Observation]) -> dict[str, Placement]:
+    """Those that would store each tensor as it was seen."""
+    layouts = ((x.name, x.layout) for x in observations if x.layout.packed_dim < len(PACKED_DIMS))
+    return {name: Placement(x.storage, x.packed_dim, x.axis_map) for name, x in layouts}
 
 
 class Command(NamedTuple):

@@ -1,12 +1,13 @@
 """Changes to a whole graph."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from texeltwin.reference.dtypes import FLOATS, Array, dtype_of, narrow
 from texeltwin.reference.errors import Error, UnsupportedError
-from texeltwin.reference.graph import Graph, Node, State
+from texeltwin.reference.graph import Graph, Metas, Node, Placement, State
 from texeltwin.reference.inputs import Input
 
 PRECISIONS = {"fp32": "float32", "fp16": "float16"}
@@ -27,6 +28,25 @@ def pruned(graph: Graph) -> Graph:
         constants={name: x for name, x in graph.constants.items() if name in needed},
         placements={name: x for name, x in graph.placements.items() if name in needed},
     )
+
+
+def extracted(
+    graph: Graph, nodes: Sequence[Node], metas: Metas, placements: Mapping[str, Placement]
+) -> Graph:
+    """These nodes alone, at the shapes of one run. What they read from other nodes is an input."""
+
+    def fixed(node: Node) -> Node:
+        inputs = tuple(
+            metas[x] if isinstance(x, str) and isinstance(metas[x], int) else x for x in node.inputs
+        )
+        return replace(node, inputs=inputs, attrs=node.attrs_in(metas))
+
+    own = tuple(map(fixed, nodes))
+    known = {node.output for node in own} | graph.constants.keys()
+    read = dict.fromkeys(x for node in own for x in node.needs if x not in known)
+    inputs = tuple(Input(name, metas[name].dtype, metas[name].shape) for name in read)
+    places = {**graph.placements, **placements}
+    return pruned(Graph(inputs, own, (own[-1].output,), graph.constants, (), places))
 
 
 def _saturated(array: Array, dtype: str) -> Array:

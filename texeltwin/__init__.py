@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from texeltwin.reference import DataError as DataError
     from texeltwin.reference import Error as Error
     from texeltwin.reference import Graph as Graph
+    from texeltwin.reference import LimitError as LimitError
     from texeltwin.reference import Options as Options
     from texeltwin.reference import Program as Program
     from texeltwin.reference import UnsupportedError as UnsupportedError
@@ -34,6 +35,7 @@ _HOMES = {
     "DataError": "reference",
     "Error": "reference",
     "Graph": "reference",
+    "LimitError": "reference",
     "Mismatch": "fuzz.mismatch",
     "Model": "backends.model",
     "Options": "reference",

@@ -4,7 +4,7 @@ from texeltwin.accelerated.ops.reduction import reduce
 from texeltwin.accelerated.step import Step, lowers
 from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import FLOATS, Shape
-from texeltwin.reference.errors import UnsupportedError
+from texeltwin.reference.errors import LimitError
 from texeltwin.reference.layout import ceil_div
 
 # A window of more taps than this is pooled along the width first, and then along the height.
@@ -79,7 +79,7 @@ def adaptive_avg_pool2d(step: Step, *, size: Shape) -> Tensor:
             step, "add", x, step.result(x.dim_order), dims, float(x.sizes[-2] * x.sizes[-1])
         )
     if not step.limits.int64 and any((n + 1) * m >= 2**31 for n, m in zip(x.sizes[-2:], size)):
-        raise UnsupportedError(f"{step.node.label}: windows this many need a device with int64")
+        raise LimitError(f"{step.node.label}: windows this many need a device with int64")
     # The kernel here only tells how long a window can be.
     height, width = (
         _Axis(ceil_div(n, count or 1) + 1, adaptive=count) for n, count in zip(x.sizes[-2:], size)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from texeltwin.accelerated.dispatch import Access, Choice
+from texeltwin.accelerated.instrument import SHADOW_BYTES
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.step import Step
 from texeltwin.accelerated.tile_cost import cpu_cost, nanoseconds
@@ -13,25 +14,26 @@ from texeltwin.accelerated.tiles import Product, Tile, cooperative_tiles, plain_
 _FACTORS = {"x", "other", "weight"}
 
 
+def _room(limits: Limits, specialized: bool) -> int:
+    """The bytes of shared memory for a tile. A generic kernel leaves some to the check for races."""
+    return limits.shared_bytes - (0 if specialized else SHADOW_BYTES)
+
+
 @functools.cache
 def families(
     limits: Limits, invocations: int, subgroup: int, halves: bool, specialized: bool
 ) -> tuple[tuple[Tile, ...], ...]:
     """The direct tiles, the staged ones and, for fp16 operands, the cooperative ones."""
-    found = [
-        plain_tiles(invocations, limits.shared_bytes, staged, specialized)
-        for staged in (False, True)
-    ]
+    room = _room(limits, specialized)
+    found = [plain_tiles(invocations, room, staged, specialized) for staged in (False, True)]
     if halves and limits.cooperative:
-        found.append(
-            cooperative_tiles(invocations, limits.shared_bytes, limits.cooperative, subgroup)
-        )
+        found.append(cooperative_tiles(invocations, room, limits.cooperative, subgroup))
     return tuple(filter(None, found))
 
 
 @functools.lru_cache(1024)
-def _best_on_cpu(product: Product, invocations: int, shared_bytes: int, large: bool) -> Tile:
-    direct = plain_tiles(invocations, shared_bytes, False, large)
+def _best_on_cpu(product: Product, invocations: int, shared_bytes: int, specialized: bool) -> Tile:
+    direct = plain_tiles(invocations, shared_bytes, False, specialized)
     return min((x for x in direct if x.slices == 1), key=lambda x: cpu_cost(x, product))
 
 
@@ -70,23 +72,22 @@ def dispatch_product(
     """`wide` says that both factors can be read eight elements at a time."""
     halves = all(inputs[name].tensor.dtype == "float16" for name in inputs.keys() & _FACTORS)
     device = (step.limits, step.max_workgroup, step.scheduler.subgroup, halves, step.specialized)
+    room = _room(step.limits, step.specialized)
     family = step.choose("family", families(*device), lambda: ())
 
     def best() -> Tile:
         if not step.scheduler.is_cpu:
             return _best_on_gpu(product, *device)
-        # A poisoned build is checked and then dropped, so large tiles would not repay compiling.
-        large = step.specialized and not step.scheduler.options.poison
         # Small workgroups keep the threads evenly busy, but generic kernels have only one size.
         invocations = 8 if step.specialized else step.max_workgroup
-        return _best_on_cpu(product, invocations, step.limits.shared_bytes, large)
+        return _best_on_cpu(product, invocations, room, step.specialized)
 
     tile = step.choose("tile", family, best)
     # A generic kernel also loops over its tile.
     per_pass = 1 if step.specialized else 16 * (tile.turns or 1)
     if per_pass * tile.passes(product) > step.max_loops:
         tile, per_pass = Tile(1, 1, 1, 1, tile.workgroup), 1 if step.specialized else 4
-    shape, macros = settings(tile, step.specialized, step.limits.shared_bytes)
+    shape, macros = settings(tile, step.specialized, room)
     defines["WIDE"] = int(step.always("wide", wide) and tile.side > 0)
     params = {**product._asdict(), **shape, **params}
     # Otherwise only large workgroups would hand their sums over in several rounds.

@@ -33,4 +33,11 @@ def _attention_bound(
     return error_of(fp32("matmul", weights, v, None, alpha=1), result)
 
 
-declare("attention", FLOATS, _attention_shape, attention, _attention_bound)
+declare(
+    "attention",
+    FLOATS,
+    _attention_shape,
+    attention,
+    _attention_bound,
+    terms=lambda q, k, *_, **__: max(k.shape[-2:]),
+)

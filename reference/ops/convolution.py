@@ -134,13 +134,17 @@ def _meets_padding(shape: Shape, taps: Array, attrs: dict[str, Any]) -> Array:
     return _products(beyond, taps.astype(float), **attrs | {"padding": padding}) > 0
 
 
+def _terms(x: Meta | Array, weight: Meta | Array, _: object, *, groups: int, **__: Any) -> int:
+    return x.shape[1] // groups * math.prod(weight.shape[2:])
+
+
 def _bound(
     result: Array, x: Estimate, weight: Estimate, bias: Estimate | None, **attrs: Any
 ) -> Array:
     if bias:
         bias = Estimate(_per_channel(bias.value, result), _per_channel(bias.error, result))
-    terms = x.value.shape[1] // attrs["groups"] * math.prod(weight.value.shape[2:])
-    error = product_error(functools.partial(_products, **attrs), x, weight, bias, terms)
+    terms = _terms(x.value, weight.value, bias, **attrs)
+    error = product_error(functools.partial(_products, **attrs), result, x, weight, bias, terms)
     wild = ~np.isfinite(weight.value + weight.error)
     if wild.any() and (attrs["transposed"] or any(attrs["padding"])):
         # PyTorch's own kernels disagree on whether such a weight times the padding is NaN.
@@ -148,4 +152,4 @@ def _bound(
     return error
 
 
-declare("convolution", FLOATS, _shape, convolution, _bound)
+declare("convolution", FLOATS, _shape, convolution, _bound, terms=_terms)

@@ -54,6 +54,7 @@ def elementwise(
     slope: float | None = None,
     breaks: Rule | None = None,
     dtype: str | None = None,
+    jumps: bool = False,
 ) -> None:
     """Declare an op whose own error is `ulps` of the result plus `absolute`.
 
@@ -78,7 +79,7 @@ def elementwise(
             error = error + np.where(np.isfinite(result), own, 0.0)
         return error if breaks is None else unjudged_where(breaks(*operands), error)
 
-    declare(name, dtypes, shape, value, bound)
+    declare(name, dtypes, shape, value, bound, jumps=jumps)
     ARITIES[name] = arity
 
 
@@ -146,11 +147,11 @@ def _near_one(scale: float) -> Rule:
 
 elementwise("abs", np.abs, NUMBERS)
 elementwise("neg", np.negative, NUMBERS)
-elementwise("sign", lambda x: (x > 0).astype(x.dtype) - (x < 0), NUMBERS)
-elementwise("floor", np.floor)
-elementwise("ceil", np.ceil)
-elementwise("round", np.rint)
-elementwise("trunc", np.trunc)
+elementwise("sign", lambda x: (x > 0).astype(x.dtype) - (x < 0), NUMBERS, jumps=True)
+elementwise("floor", np.floor, jumps=True)
+elementwise("ceil", np.ceil, jumps=True)
+elementwise("round", np.rint, jumps=True)
+elementwise("trunc", np.trunc, jumps=True)
 elementwise("isnan", np.isnan, dtype="bool")
 elementwise("isinf", np.isinf, dtype="bool")
 elementwise("bitwise_not", np.invert, INTEGERS)
@@ -257,14 +258,18 @@ def _power_ulps(a: Array, b: Array) -> Array:
 
 
 def _power_breaks(a: Estimate, b: Estimate) -> Array:
-    whole_matters = (a.value < 0) & (b.error > 0)
+    # Whether the exponent is an odd whole number decides the sign, for -0 and -inf too.
+    whole_matters = np.signbit(a.value) & (b.error > 0)
+    # Near 1, the error of log2 can bring back a result that is far outside fp32.
+    logarithm, power = np.abs(np.log2(np.abs(a.value))), np.abs(b.value)
+    least = (logarithm - 2 * a.error - LOG_ERROR) * (power - b.error)
+    may_return = (logarithm <= 1) & (logarithm * power >= 300) & (least < 300) & (power < np.inf)
     # 1 to any power is 1, which the ends of an interval around 1 do not show.
     may_be_one: Array = (
         (a.error > 0) & (np.abs(np.abs(a.value) - 1) <= a.error) & ~np.isfinite(b.value)
     )
-    return (
-        whole_matters | may_be_one | (a.may_be_zero() & ((b.value - b.error <= 0) | (b.error > 0)))
-    )
+    may_be_pole = a.may_be_zero() & ((b.value - b.error <= 0) | (b.error > 0))
+    return np.asarray(whole_matters | may_return | may_be_one | may_be_pole)
 
 
 def _may_tie(a: Estimate, b: Estimate) -> Array:
@@ -277,21 +282,25 @@ binary("add", np.add, DTYPES)
 binary("sub", np.subtract, NUMBERS)
 binary("mul", np.multiply, DTYPES)
 binary("div", np.divide, ulps=2.5, breaks=_pole)
-binary("div_trunc", div_trunc, NUMBERS, absolute=_div_trunc_error, breaks=_pole)
+binary("div_trunc", div_trunc, NUMBERS, absolute=_div_trunc_error, breaks=_pole, jumps=True)
 binary(
     "floor_divide",
     lambda a, b: a // _divisor(a, b),
     NUMBERS,
     absolute=_quotient_error,
     breaks=_pole,
+    jumps=True,
 )
-binary("fmod", lambda a, b: np.fmod(a, _divisor(a, b)), NUMBERS, breaks=_sawtooth_breaks)
-binary("remainder", lambda a, b: a % _divisor(a, b), NUMBERS, breaks=_sawtooth_breaks)
+binary(
+    "fmod", lambda a, b: np.fmod(a, _divisor(a, b)), NUMBERS, breaks=_sawtooth_breaks, jumps=True
+)
+binary("remainder", lambda a, b: a % _divisor(a, b), NUMBERS, breaks=_sawtooth_breaks, jumps=True)
 binary("pow", power, NUMBERS, ulps=_power_ulps, breaks=_power_breaks)
 binary(
     "atan2",
     np.arctan2,
     ulps=ATAN_ULPS,
+    jumps=True,
     breaks=lambda y, x: (
         y.may_be_zero() & (x.value - x.error <= 0) | (y.value == 0) & x.may_be_zero()
     ),

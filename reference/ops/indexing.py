@@ -6,7 +6,14 @@ import numpy as np
 
 from texeltwin.reference.dtypes import DTYPES, Array
 from texeltwin.reference.errors import DataError, require
-from texeltwin.reference.estimate import Estimate, finite_size, summation_error, unjudged_where
+from texeltwin.reference.estimate import (
+    Estimate,
+    adds_exactly,
+    finite_size,
+    grid,
+    summation_error,
+    unjudged_where,
+)
 from texeltwin.reference.op import Meta, check_dims, common_dtype, declare, with_size
 
 INDEX_DTYPES = ("int64", "int32")
@@ -105,8 +112,10 @@ def _scatter_add_bound(
     if result.dtype.kind == "f":
         sizes = [finite_size(term.value) + term.error for term in (x, source)]
         size = scatter_add(sizes[0], index.value, sizes[1], dim=dim)
-        terms = scatter_add(np.zeros(size.shape), index.value, np.ones(sizes[1].shape), dim=dim)
-        error = error + summation_error(size, terms, x, source)
+        if not adds_exactly(size, min(grid(x), grid(source))):
+            added = source.may_be_nonzero() * 1.0
+            terms = scatter_add(np.zeros(size.shape), index.value, added, dim=dim)
+            error = error + summation_error(size * (terms > 0), size, terms)
     return unjudged_where(index.error.any(), error)
 
 

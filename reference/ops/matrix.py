@@ -6,12 +6,34 @@ import numpy as np
 
 from texeltwin.reference.dtypes import FLOATS, NUMBERS, Array
 from texeltwin.reference.errors import Error, require
-from texeltwin.reference.estimate import ULP, Estimate, finite_size, summation_error, unjudged_where
+from texeltwin.reference.estimate import (
+    ULP,
+    Estimate,
+    adds_exactly,
+    finite_size,
+    grid,
+    summation_error,
+    unjudged_where,
+)
 from texeltwin.reference.op import Meta, broadcast, common_dtype, declare, error_of, fp32
+
+Product = Callable[[Array, Array], Array]
+# Counting the nonzero terms costs another product, which a short sum does not repay.
+_COUNTED_FROM = 32
+
+
+def _nonzero_terms(product: Product, a: Estimate, b: Estimate, terms: int) -> int | Array:
+    if terms < _COUNTED_FROM:
+        return terms
+    masks = [x.may_be_nonzero() for x in (a, b)]
+    if all(2 * np.count_nonzero(mask) > mask.size for mask in masks):
+        return terms
+    return product(*(mask.astype(np.float32 if terms < 2**24 else np.float64) for mask in masks))
 
 
 def product_error(
-    product: Callable[[Array, Array], Array],
+    product: Product,
+    result: Array,
     a: Estimate,
     b: Estimate,
     bias: Estimate | None,
@@ -34,10 +56,16 @@ def product_error(
             error = unjudged_where(reach(infinite * 1.0, unsure * 1.0) > 0, error)
     if a.value.dtype.kind != "f":
         return error if bias is None else error + bias.error
-    if bias is None:
-        return error + summation_error(size + error, terms, a, b)
-    error = error + bias.error
-    return error + summation_error(size + finite_size(bias.value) + error, terms + 1, a, b, bias)
+    count, spacing = _nonzero_terms(product, a, b, terms), grid(a)
+    spacing = spacing and spacing * grid(b)
+    if bias is not None:
+        error, size = error + bias.error, size + finite_size(bias.value)
+        count, spacing = count + 1, min(spacing, grid(bias))
+    rounding = summation_error(size + error, finite_size(result) + error, count)
+    if adds_exactly(size, spacing):
+        # Matrix units need not be exact even here, and AMD's are not. A lost term still shows.
+        rounding = np.minimum(rounding, spacing / 4)
+    return np.asarray(error + rounding)
 
 
 def matmul_shape(a: Meta, b: Meta, bias: Meta | None, *, alpha: float) -> Meta:
@@ -60,7 +88,7 @@ def _matmul_bound(
     result: Array, a: Estimate, b: Estimate, bias: Estimate | None, *, alpha: float
 ) -> Array:
     if alpha == 1:
-        return product_error(np.matmul, a, b, bias, b.value.shape[-2])
+        return product_error(np.matmul, result, a, b, bias, b.value.shape[-2])
     formula = fp32("mul", fp32("matmul", a, b, None, alpha=1), float(alpha))
     # Scaling an operand first rounds every term once more.
     early = 2 * ULP * abs(alpha) * (finite_size(a.value) @ finite_size(b.value))
@@ -69,4 +97,6 @@ def _matmul_bound(
     )
 
 
-declare("matmul", NUMBERS, matmul_shape, matmul, _matmul_bound)
+declare(
+    "matmul", NUMBERS, matmul_shape, matmul, _matmul_bound, terms=lambda a, *_, **__: a.shape[-1]
+)

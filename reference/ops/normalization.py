@@ -1,12 +1,20 @@
 """Softmax and the norms. A weight or bias may be None."""
 
+import math
+
 import numpy as np
 
 from texeltwin.reference.dtypes import FLOATS, Array, Shape
 from texeltwin.reference.errors import require
 from texeltwin.reference.estimate import TINY, ULP, Estimate, finite_size, unjudged_where
-from texeltwin.reference.op import Meta, common_dtype, declare, error_of, fp32
-from texeltwin.reference.ops.reduction import mean, same_shape
+from texeltwin.reference.op import Meta, Sharing, common_dtype, declare, error_of, fp32
+from texeltwin.reference.ops.reduction import (
+    deviations,
+    length_along,
+    mean,
+    same_shape,
+    squared_deviations,
+)
 
 
 def _below_peak(x: Array, dim: int) -> Array:
@@ -22,12 +30,29 @@ def log_softmax(x: Array, *, dim: int) -> Array:
     return np.asarray(exponents - _log_total(exponents, dim))
 
 
+def _exponent_error(x: Estimate, exponents: Array) -> Array:
+    """That of the input, of the subtraction and of exp, as an error in the exponent."""
+    return np.asarray(x.error + ULP * (3 + 3 * finite_size(exponents)))
+
+
+def _total_ulps(x: Estimate, shares: Array, dim: int) -> Array:
+    """The relative error of adding up the powers, with the sum perhaps rescaled at each.
+
+    No term loses more than its own size, and terms that are all exp(0) are whole numbers.
+    """
+    rounded = 4 * np.minimum(shares / ULP, 1).sum(dim, keepdims=True)
+    is_whole = (((x.value == 0) & (x.error == 0)) | (shares == 0)).all(dim, keepdims=True)
+    return np.where(is_whole & (x.value.shape[dim] <= 2**24), 4.0, rounded)
+
+
 def _log_softmax_error(x: Estimate, dim: int) -> Array:
-    """Each exponent carries its input's error and that of exp; the sum may be rescaled per term."""
     exponents = _below_peak(x.value, dim)
-    slack = x.error + ULP * (3 + 3 * finite_size(exponents))
+    slack = _exponent_error(x, exponents)
     middle, high, low = (_log_total(exponents + side * slack, dim) for side in (0, 1, -1))
-    error = slack + np.maximum(high - middle, middle - low) + ULP * (4 * x.value.shape[dim] + 8)
+    adding = _total_ulps(x, np.exp(exponents + slack - low), dim)
+    # The total may be taken away as its logarithm, and need not divide.
+    ulps = 8 + np.minimum(adding + 6 * middle, 4 * x.value.shape[dim])
+    error = slack + np.maximum(high - middle, middle - low) + ULP * ulps
     unknown = (x.error == np.inf).any(dim, keepdims=True)
     return unjudged_where(unknown, np.where(np.isnan(middle), 0.0, error))
 
@@ -36,7 +61,19 @@ def _log_softmax_bound(result: Array, x: Estimate, *, dim: int) -> Array:
     return _log_softmax_error(x, dim) + 4 * ULP * finite_size(result)
 
 
-declare("log_softmax", FLOATS, same_shape, log_softmax, _log_softmax_bound)
+def _log_softmax_sharing(result: Array, x: Estimate, *, dim: int) -> Sharing:
+    return Sharing((dim,), [np.ones(result.shape)], 2 * _exponent_error(x, result))
+
+
+declare(
+    "log_softmax",
+    FLOATS,
+    same_shape,
+    log_softmax,
+    _log_softmax_bound,
+    terms=length_along,
+    sharing=_log_softmax_sharing,
+)
 
 
 def softmax(x: Array, *, dim: int) -> Array:
@@ -52,7 +89,20 @@ def _softmax_bound(result: Array, x: Estimate, *, dim: int) -> Array:
     return unjudged_where(slack == np.inf, np.where(exact, 0.0, error))
 
 
-declare("softmax", FLOATS, same_shape, softmax, _softmax_bound)
+def _softmax_sharing(result: Array, x: Estimate, *, dim: int) -> Sharing:
+    slack = 2 * _exponent_error(x, np.log(result))
+    return Sharing((dim,), [result], result * np.expm1(slack) + TINY)
+
+
+declare(
+    "softmax",
+    FLOATS,
+    same_shape,
+    softmax,
+    _softmax_bound,
+    terms=length_along,
+    sharing=_softmax_sharing,
+)
 
 
 def _norm_shape(
@@ -65,6 +115,10 @@ def _norm_shape(
     return Meta(x.shape, common_dtype(x, weight, bias))
 
 
+def _row_size(x: Meta | Array, *_: object, rank: int, **__: float) -> int:
+    return math.prod(x.shape[-rank:])
+
+
 def _last(x: Array, rank: int) -> Shape:
     return tuple(range(x.ndim - rank, x.ndim))
 
@@ -74,8 +128,10 @@ def rms_norm(x: Array, weight: Array | None, *, rank: int, eps: float) -> Array:
     return result if weight is None else result * weight
 
 
-def _rms_formula(x: Estimate, weight: Estimate | None, rank: int, eps: float) -> Estimate:
-    square = fp32("mean", fp32("mul", x, x), dims=_last(x.value, rank), keepdim=True)
+def _rms_formula(
+    x: Estimate, square: Estimate, weight: Estimate | None, rank: int, eps: float
+) -> Estimate:
+    """`square` is the mean of the squares of x."""
     result = fp32("div", x, fp32("sqrt", fp32("add", square, float(eps))))
     # Finite squares that overflow fp32 leave the whole row open.
     overflowed = np.isinf(square.value) & np.isfinite(x.value).all(
@@ -88,10 +144,36 @@ def _rms_formula(x: Estimate, weight: Estimate | None, rank: int, eps: float) ->
 def _rms_norm_bound(
     result: Array, x: Estimate, weight: Estimate | None, *, rank: int, eps: float
 ) -> Array:
-    return error_of(_rms_formula(x, weight, rank, eps), result)
+    square = fp32("mean", fp32("mul", x, x), dims=_last(x.value, rank), keepdim=True)
+    return error_of(_rms_formula(x, square, weight, rank, eps), result)
 
 
-declare("rms_norm", FLOATS, _norm_shape, rms_norm, _rms_norm_bound)
+def _norm_sharing(
+    result: Array, x: Estimate, *affine: Estimate | None, rank: int, eps: float
+) -> Sharing:
+    """A layer norm, which has a place for a bias, shares its mean as well as its scale."""
+    dims, centres = _last(x.value, rank), len(affine) == 2
+    weight = affine[0] or Estimate.exact(1.0)
+    bias = (affine[-1] if centres else None) or Estimate.exact(0.0)
+    centred = x.value - mean(x.value, dims=dims, keepdim=True) if centres else x.value
+    scale = 1 / np.sqrt(mean(centred * centred, dims=dims, keepdim=True) + eps)
+    sizes = np.abs(x.value) + mean(np.abs(x.value), dims=dims, keepdim=True)
+    normal = (x.error + 4 * ULP * sizes) * scale
+    error = normal * np.abs(weight.value) + sizes * scale * weight.error
+    error = error + bias.error + 2 * ULP * np.abs(bias.value)
+    shift = [np.broadcast_to(weight.value, result.shape)] if centres else []
+    return Sharing(dims, [centred * weight.value, *shift], error)
+
+
+declare(
+    "rms_norm",
+    FLOATS,
+    _norm_shape,
+    rms_norm,
+    _rms_norm_bound,
+    terms=_row_size,
+    sharing=_norm_sharing,
+)
 
 
 def layer_norm(
@@ -110,12 +192,23 @@ def _layer_norm_bound(
     rank: int,
     eps: float,
 ) -> Array:
-    centred = fp32("sub", x, fp32("mean", x, dims=_last(x.value, rank), keepdim=True))
-    formula = _rms_formula(centred, weight, rank, eps)
+    dims = _last(x.value, rank)
+    centred = deviations(x, dims)
+    squares = squared_deviations(x, centred, dims, keepdim=True)
+    square = fp32("div", squares, float(_row_size(x.value, rank=rank)))
+    formula = _rms_formula(centred, square, weight, rank, eps)
     return error_of(formula if bias is None else fp32("add", formula, bias), result)
 
 
-declare("layer_norm", FLOATS, _norm_shape, layer_norm, _layer_norm_bound)
+declare(
+    "layer_norm",
+    FLOATS,
+    _norm_shape,
+    layer_norm,
+    _layer_norm_bound,
+    terms=_row_size,
+    sharing=_norm_sharing,
+)
 
 
 def _batch_norm_shape(x: Meta, *per_channel: Meta, eps: float) -> Meta:

@@ -1,5 +1,6 @@
 """Pooling over the last two dims of a tensor of rank 3 or 4."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -142,13 +143,18 @@ def avg_pool2d(x: Array, **attrs: Any) -> Array:
 
 
 def _avg_bound(result: Array, x: Estimate, **attrs: Any) -> Array:
-    error = sum_error(
-        lambda a: _window_sums(a, **attrs), x, attrs["kernel"][0] * attrs["kernel"][1]
-    )
+    error = sum_error(lambda a: _window_sums(a, **attrs), x)
     return np.asarray(error / np.abs(_divisors(x.value, **attrs)) + 4 * ULP * finite_size(result))
 
 
-declare("avg_pool2d", FLOATS, _avg_shape, avg_pool2d, _avg_bound)
+declare(
+    "avg_pool2d",
+    FLOATS,
+    _avg_shape,
+    avg_pool2d,
+    _avg_bound,
+    terms=lambda x, *, kernel, **_: math.prod(kernel),
+)
 
 
 def resized_shape(x: Meta, *, size: Shape, **_: Any) -> Meta:
@@ -174,8 +180,19 @@ def adaptive_avg_pool2d(x: Array, *, size: Shape) -> Array:
 
 def _adaptive_bound(result: Array, x: Estimate, *, size: Shape) -> Array:
     counts = _adaptive_sums(np.ones(x.value.shape[-2:]), size)
-    error = sum_error(lambda a: _adaptive_sums(a, size), x, counts)
+    error = sum_error(lambda a: _adaptive_sums(a, size), x)
     return np.asarray(error / counts + 6 * ULP * finite_size(result))
 
 
-declare("adaptive_avg_pool2d", FLOATS, resized_shape, adaptive_avg_pool2d, _adaptive_bound)
+def _adaptive_terms(x: Meta, *, size: Shape) -> int:
+    return math.prod(min(n // max(count, 1) + 2, n) for n, count in zip(x.shape[-2:], size))
+
+
+declare(
+    "adaptive_avg_pool2d",
+    FLOATS,
+    resized_shape,
+    adaptive_avg_pool2d,
+    _adaptive_bound,
+    terms=_adaptive_terms,
+)

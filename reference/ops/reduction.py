@@ -8,7 +8,17 @@ import numpy as np
 
 from texeltwin.reference.dtypes import DTYPES, FLOATS, NUMBERS, Array, Shape
 from texeltwin.reference.errors import require
-from texeltwin.reference.estimate import Estimate, finite_size, summation_error, unjudged_where
+from texeltwin.reference.estimate import (
+    TINY,
+    ULP,
+    Estimate,
+    adds_exactly,
+    finite_size,
+    grid,
+    stored,
+    summation_error,
+    unjudged_where,
+)
 from texeltwin.reference.op import Meta, check_dims, declare, distance, error_of, fp32
 
 
@@ -19,27 +29,35 @@ def _shape(x: Meta, *, dims: Shape, keepdim: bool, correction: float = 0) -> Met
     return Meta(tuple(kept), x.dtype)
 
 
-def _count(x: Array, dims: Shape) -> int:
+def _count(x: Array | Meta, dims: Shape, **_: Any) -> int:
     return math.prod(x.shape[dim] for dim in dims)
+
+
+def length_along(x: Meta, *, dim: int, **_: Any) -> int:
+    return x.shape[dim]
 
 
 def total(x: Array, *, dims: Shape, keepdim: bool) -> Array:
     return np.asarray(x.sum(dims, keepdims=keepdim))
 
 
-def sum_error(add: Callable[[Array], Array], x: Estimate, terms: int | Array) -> Array:
-    """The error of `add`, which sums `terms` elements of x into each of its own."""
+def sum_error(add: Callable[[Array], Array], x: Estimate) -> Array:
+    """The error of `add`, which sums some elements of x into each of its own."""
     error = add(x.error)
     if x.value.dtype.kind != "f":
         return error
-    return error + summation_error(add(finite_size(x.value)) + error, terms, x)
+    size = add(finite_size(x.value)) + error
+    if adds_exactly(size, grid(x)):
+        return error
+    result = finite_size(add(x.value)) + error
+    return np.asarray(error + summation_error(size, result, add(x.may_be_nonzero() * 1.0)))
 
 
 def _sum_bound(_: Array, x: Estimate, *, dims: Shape, keepdim: bool) -> Array:
-    return sum_error(lambda a: total(a, dims=dims, keepdim=keepdim), x, _count(x.value, dims))
+    return sum_error(lambda a: total(a, dims=dims, keepdim=keepdim), x)
 
 
-declare("sum", NUMBERS, _shape, total, _sum_bound)
+declare("sum", NUMBERS, _shape, total, _sum_bound, terms=_count)
 
 
 def mean(x: Array, *, dims: Shape, keepdim: bool) -> Array:
@@ -51,7 +69,7 @@ def _mean_bound(result: Array, x: Estimate, *, dims: Shape, keepdim: bool) -> Ar
     return error_of(fp32("div", whole, float(_count(x.value, dims))), result)
 
 
-declare("mean", FLOATS, _shape, mean, _mean_bound)
+declare("mean", FLOATS, _shape, mean, _mean_bound, terms=_count)
 
 
 def var(x: Array, *, dims: Shape, keepdim: bool, correction: float) -> Array:
@@ -59,16 +77,47 @@ def var(x: Array, *, dims: Shape, keepdim: bool, correction: float) -> Array:
     return squares / np.float64(max(_count(x, dims) - correction, 0))
 
 
+def deviations(x: Estimate, dims: Shape) -> Estimate:
+    """x less its mean, which may be a sum over a count, or a running mean as Welford's is."""
+    count = max(_count(x.value, dims), 1)
+    centre = fp32("mean", x, dims=dims, keepdim=True)
+    incoming = mean(x.error, dims=dims, keepdim=True)
+    size = mean(finite_size(x.value), dims=dims, keepdim=True) + incoming
+    # A running mean rounds at every element, whole or zero, unless all the elements are equal.
+    peak = (size + finite_size(centre.value) + incoming) / 2
+    running = ULP * (count * peak + 4 * (2 + math.log(count)) * size) + count * TINY
+    highest = x.value.max(dims, keepdims=True, initial=-np.inf)
+    is_constant = (x.value == highest).all(dims, keepdims=True) & (incoming == 0)
+    error = incoming + np.where(is_constant, 4 * ULP * size, running)
+    return fp32("sub", x, Estimate(centre.value, np.fmax(centre.error, error)))
+
+
+def squared_deviations(x: Estimate, centred: Estimate, dims: Shape, keepdim: bool) -> Estimate:
+    """Their sum, from two passes or by Welford's method. `centred` is from `deviations`."""
+
+    def add(a: Array) -> Array:
+        return total(a, dims=dims, keepdim=keepdim)
+
+    squares, sizes = fp32("mul", centred, centred), finite_size(x.value) + x.error
+    value, error = add(squares.value), add(squares.error)
+    size = finite_size(value) + error
+    dense = summation_error(size, size, _count(x.value, dims) + 3)
+    # If the k-th element is zero, it adds at most (sum of |x| / k)^2, and loses no more than that.
+    energy = add(sizes * sizes)
+    sparse = ULP * add(sizes > 0) * energy + 3 * add(sizes) * np.sqrt(ULP * energy)
+    sparse = unjudged_where(dense == np.inf, sparse + _count(x.value, dims) * TINY)
+    return stored(value, error + np.fmin(dense, sparse), "float32")
+
+
 def _var_bound(
     result: Array, x: Estimate, *, dims: Shape, keepdim: bool, correction: float
 ) -> Array:
-    centred = fp32("sub", x, fp32("mean", x, dims=dims, keepdim=True))
-    squares = fp32("sum", fp32("mul", centred, centred), dims=dims, keepdim=keepdim)
+    squares = squared_deviations(x, deviations(x, dims), dims, keepdim)
     freedom = float(max(_count(x.value, dims) - correction, 0))
     return error_of(fp32("div", squares, freedom), result)
 
 
-declare("var", FLOATS, _shape, var, _var_bound)
+declare("var", FLOATS, _shape, var, _var_bound, terms=_count)
 
 
 def _extreme_shape(x: Meta, *, dims: Shape, keepdim: bool) -> Meta:
@@ -113,8 +162,8 @@ def _declare_extreme(name: str, pick: Any, locate: Any, sign: int) -> None:
     def index_bound(result: Array, x: Estimate, *, dim: int, keepdim: bool) -> Array:
         return position_error(sign * x.value, x.error, dim).reshape(result.shape)
 
-    declare(f"a{name}", DTYPES, _extreme_shape, value, bound)
-    declare(f"arg{name}", NUMBERS, index_shape, index, index_bound)
+    declare(f"a{name}", DTYPES, _extreme_shape, value, bound, terms=_count)
+    declare(f"arg{name}", NUMBERS, index_shape, index, index_bound, terms=length_along)
 
 
 _declare_extreme("max", np.max, np.argmax, 1)
@@ -127,7 +176,14 @@ def same_shape(x: Meta, *, dim: int) -> Meta:
 
 
 def _cumsum_bound(_: Array, x: Estimate, *, dim: int) -> Array:
-    return sum_error(lambda a: a.cumsum(dim), x, np.ones(x.value.shape).cumsum(dim))
+    return sum_error(lambda a: a.cumsum(dim), x)
 
 
-declare("cumsum", NUMBERS, same_shape, lambda x, *, dim: x.cumsum(dim), _cumsum_bound)
+declare(
+    "cumsum",
+    NUMBERS,
+    same_shape,
+    lambda x, *, dim: x.cumsum(dim),
+    _cumsum_bound,
+    terms=length_along,
+)

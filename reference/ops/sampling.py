@@ -163,4 +163,4 @@ def _grid_bound(
     return unjudged_where(doubt[:, None], error)
 
 
-declare("grid_sampler_2d", FLOATS, _grid_shape, grid_sampler_2d, _grid_bound)
+declare("grid_sampler_2d", FLOATS, _grid_shape, grid_sampler_2d, _grid_bound, jumps=True)

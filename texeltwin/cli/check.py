@@ -35,16 +35,17 @@ if TYPE_CHECKING:
 
 def _print_nodes(report: "Report") -> None:
     print_table(
-        ("", "node", "op", "result", "layout", "max error", "of bound"),
+        ("", "node", "op", "result", "layout", "max error", "of bound", "weak", "unjudged"),
         (
             (
-                "ok" if row.ok else "WRONG",
+                row.mark,
                 row.origin or row.value,
                 "+".join(row.ops),
                 f"{row.dtype}{list(row.shape)}",
                 row.layout,
                 "" if row.error is None else f"{row.error:.2g}",
                 "" if row.share is None else f"{row.share:.3g}",
+                *(f"{x:.1%}" if x else "" for x in (row.weak, row.unjudged)),
             )
             for row in report.rows.values()
         ),
@@ -91,7 +92,7 @@ def check(
     timeout: Annotated[
         float,
         typer.Option(
-            min=0.1, max=86400, help="Seconds after which a node, or compiling, has hung."
+            min=0.1, max=86400, help="Seconds after which a run has hung. Compiling gets ten times."
         ),
     ] = 300,
     json: JsonOption = None,
@@ -123,8 +124,7 @@ def check(
     _print_nodes(report)
     if report.drift:
         _print_drift(report)
-    unjudged = tally.unjudged / max(tally.elements, 1)
-    print(f"\n{tally.elements} elements compared in {seconds:.1f} s, {unjudged:.2%} unjudged")
+    print(f"\n{tally.executions} runs and {tally.probes} probes in {seconds:.1f} s")
     if report.unreached:
         print(f"{len(report.unreached)} nodes after the fault were not checked")
     print(*report.notes, report, sep="\n")
@@ -136,4 +136,5 @@ def check(
         from texeltwin.reference.files import write_atomically
 
         write_atomically(html, check_page(report, str(model), target, timeout).encode())
-    raise typer.Exit(Status.CLEAN if report.ok else Status.FINDINGS)
+    failed = Status.FINDINGS if report.findings else Status.BAD_INPUT
+    raise typer.Exit(Status.CLEAN if report.ok else failed)

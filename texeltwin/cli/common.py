@@ -47,7 +47,10 @@ ValidateOption = Annotated[
     ),
 ]
 TimeoutOption = Annotated[
-    float, typer.Option(min=0.1, max=86400, help="Seconds after which a case has hung.")
+    float,
+    typer.Option(
+        min=0.1, max=86400, help="Seconds after which a run has hung. Compiling gets ten times."
+    ),
 ]
 JsonOption = Annotated[
     Path | None, typer.Option("--json", dir_okay=False, help="Also write the result to this file.")

@@ -1,0 +1,138 @@
+"""Runs each long sum of a graph again, by itself and at the same shapes, on data with sharp bounds.
+
+A probe is an ordinary case, held to the same bounds as any other, and so adds no false alarm.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.comparison import LONG
+from texeltwin.fuzz.probe_data import PROBERS, Site
+from texeltwin.reference.dtypes import FLOATS, Array, narrow
+from texeltwin.reference.graph import Graph, Metas, Node
+from texeltwin.reference.op import Meta
+from texeltwin.reference.ops import OPS
+from texeltwin.reference.protocol import Observation, placements_of
+from texeltwin.reference.rewrite import extracted
+
+
+class Piece(NamedTuple):
+    """A node, the views that it reads through, and the nodes that were fused after it."""
+
+    graph: Graph
+    node: Node
+    # The values of the whole graph that this stands for.
+    results: list[str]
+
+
+def _tensors(node: Node, metas: Metas) -> list[str]:
+    return [x for x in node.inputs if isinstance(x, str) and isinstance(metas[x], Meta)]
+
+
+def _form(piece: Graph) -> object:
+    """The same for pieces that differ only in their names and weights."""
+    order = dict.fromkeys(name for x in piece.nodes for name in (*x.needs, x.output))
+    numbers = {name: i for i, name in enumerate(order)}
+    nodes = [(x.form, [numbers[name] for name in x.needs]) for x in piece.nodes]
+    tensors = [(piece.bounds[x], x in piece.constants, piece.placements.get(x)) for x in order]
+    return repr((nodes, tensors))
+
+
+def pieces(case: Case, runs: Sequence[Metas], seen: Mapping[str, Observation]) -> list[Piece]:
+    """One for each length of each long sum. Like nodes that were seen to share kernels share one."""
+    graph = case.graph
+    nodes = {x.output: x for x in graph.nodes if x.op in OPS}
+    positions = {name: i for i, name in enumerate(nodes)}
+    fused = {x.covers[0]: x for x in seen.values() if x.covers}
+
+    def views(name: str, metas: Metas) -> Iterator[str]:
+        while name in nodes and name not in seen and OPS[nodes[name].op].moves:
+            if len(sources := _tensors(nodes[name], metas)) != 1:
+                return
+            yield name
+            name = sources[0]
+
+    found: dict[object, Piece] = {}
+    for node in (x for x in nodes.values() if x.op in PROBERS):
+        lengths = {node.terms(x): x for x in reversed(runs) if all(x[node.output].shape)}
+        for terms, metas in lengths.items():
+            operands = _tensors(node, metas)
+            is_empty = not all(all(metas[x].shape) for x in operands)
+            if terms <= LONG or is_empty or node.working_dtype(metas) not in FLOATS:
+                continue
+            stage = fused.get(node.output)
+            names = {x for name in operands for x in views(name, metas)}
+            names.update(stage.covers if stage else [node.output])
+            own = [nodes[x] for x in sorted(names, key=positions.__getitem__)]
+            read = {x for each in own for x in (*each.needs, each.output)} - graph.constants.keys()
+            piece = extracted(graph, own, metas, placements_of(seen[x] for x in read if x in seen))
+            variant = case.options.variants.get(node.output)
+            is_special = own[-1].output in (case.options.specialized or ())
+            key = (_form(piece), stage.shaders, variant, is_special) if stage else len(found)
+            head = next(x for x in piece.nodes if x.output == node.output)
+            found.setdefault(key, Piece(piece, head, [])).results.append(own[-1].output)
+    return list(found.values())
+
+
+def _sources(piece: Piece) -> dict[int, tuple[str, Array | None]]:
+    """For each operand, the array that it is a view of, and which element of that is where."""
+    graph, makers = piece.graph, {x.output: x for x in piece.graph.nodes}
+    sources: dict[int, tuple[str, Array | None]] = {}
+    for i, name in enumerate(piece.node.inputs):
+        if not isinstance(name, str):
+            continue
+        views: list[Node] = []
+        while name in makers:
+            views.insert(0, makers[name])
+            name = views[0].needs[0]
+        places = None
+        if views:
+            shape = graph.bounds[name].shape
+            places = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+            for view in views:
+                places = OPS[view.op].value(*[places] * len(view.inputs), **view.attrs)
+        sources[i] = (name, places)
+    return sources
+
+
+def probe_cases(piece: Piece, case: Case) -> Iterator[tuple[Case, list[str]]]:
+    """Each with what its runs are. Probes that keep the same weights share a build."""
+    graph, node, metas = piece.graph, piece.node, piece.graph.bounds
+    rng, sources, dtype = np.random.default_rng(0), _sources(piece), node.working_dtype(metas)
+    site = Site(
+        [metas[x].shape if isinstance(x, str) else None for x in node.inputs],
+        [i in sources and sources[i][0] in graph.constants for i in range(len(node.inputs))],
+        node.attrs,
+        dtype,
+        node.terms(metas),
+        math.prod(metas[node.output].shape),
+    )
+    ordinary = {x.name: rng.standard_normal(metas[x.name].shape, np.float32) for x in graph.inputs}
+    ordinary = {name: narrow(x, metas[name].dtype) for name, x in ordinary.items()}
+
+    def arrays(operands: Mapping[int, Array]) -> dict[str, Array]:
+        made: dict[str, Array] = {}
+        for i, wanted in operands.items():
+            name, places = sources[i]
+            if places is None:
+                made[name] = np.array(wanted, dtype, order="C")
+            else:
+                made.setdefault(name, np.zeros(*metas[name])).reshape(-1)[places] = wanted
+        return made
+
+    def weights(probe: tuple[str, Mapping[int, Array]]) -> list[int]:
+        return [id(x) for i, x in probe[1].items() if site.is_constant[i]]
+
+    for _, group in itertools.groupby(list(PROBERS[node.op](site, rng)), weights):
+        labels, probes = zip(*group)
+        fixed = arrays({i: x for i, x in probes[0].items() if site.is_constant[i]})
+        varied = (arrays({i: x for i, x in p.items() if not site.is_constant[i]}) for p in probes)
+        steps = tuple(list((ordinary | x).values()) for x in varied)
+        built = replace(graph, constants={**graph.constants, **fixed})
+        yield Case(built, case.options, steps), list(labels)

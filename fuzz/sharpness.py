@@ -1,0 +1,84 @@
+"""How much a pass is worth. A bound that would accept zeros has judged nothing (docs/bounds.md)."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from texeltwin.reference.dtypes import Array, dtype_of
+from texeltwin.reference.estimate import FORMATS, TINY, ULP, Estimate, finite_size
+from texeltwin.reference.op import distance
+
+# A bound is weak if it is wider than this share of its element's scale.
+WEAK = 0.01
+# What flushing subnormal terms can add to a sum whose terms are all zero.
+_NEGLIGIBLE = 2**24 * TINY
+
+
+class Score(NamedTuple):
+    """Counts of elements that a result's bounds accepted. Each of the last three is in the one before."""
+
+    elements: int = 0
+    # With no bound at all.
+    unjudged: int = 0
+    weak: int = 0
+    # Also far from the true value, so that only a weak bound excuses them.
+    far: int = 0
+    # Further than even the worst order of adding would put them.
+    unexplained: int = 0
+
+    def plus(self, other: "Score") -> "Score":
+        return Score(*map(sum, zip(self, other)))
+
+    def after_probes(self) -> "Score":
+        """Probes have held the kernel to sharp bounds, but cannot show a loss that the data causes."""
+        return self._replace(weak=self.unexplained, far=self.unexplained)
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether the result is known to be right."""
+        return 2 * self.unjudged <= self.elements and 100 * self.far <= self.elements
+
+
+def scale_of(value: Array) -> Array:
+    """Each element's magnitude or, where that is more, the tensor's root mean square."""
+    size = finite_size(value)
+    return np.asarray(np.maximum(size, math.sqrt(np.vdot(size, size) / max(size.size, 1))))
+
+
+def score(got: Array, expected: Estimate, terms: int = 1, near: float = WEAK) -> Score:
+    """`terms` is the length of the longest sum, and `near` the share of its scale that is not far."""
+    error = expected.error
+    if error.max(initial=0) <= _NEGLIGIBLE:
+        return Score(error.size)
+    scale = scale_of(expected.value)
+    loose = error > WEAK * scale + _NEGLIGIBLE
+    if not loose.any():
+        return Score(error.size)
+    weak = loose & (error < np.inf)
+    with np.errstate(all="ignore"):
+        gap, scale = distance(got[weak], expected.value[weak]), scale[weak]
+    far = gap > near * scale + _NEGLIGIBLE
+    # A sum that truncates drifts by this much, if its terms have one sign or random ones.
+    unexplained = far & (gap > np.maximum(terms * ULP * scale, 2 * error[weak] / terms**0.5))
+    counts = (np.count_nonzero(x) for x in (loose & ~weak, weak, far, unexplained))
+    return Score(error.size, *map(int, counts))
+
+
+def shows_precision(expected: Estimate, dtype: str) -> bool:
+    """Whether nearly all the bounds are narrow enough to show arithmetic in a narrower type."""
+    share = min(1024 * FORMATS[dtype][0], WEAK) if dtype in FORMATS else WEAK
+    loose = expected.error > share * scale_of(expected.value) + _NEGLIGIBLE
+    return bool(100 * np.count_nonzero(loose) <= loose.size)
+
+
+def share_used(got: Array, expected: Estimate) -> float:
+    """The largest share of its bound that any element's error takes. Over 1 is a fault.
+
+    Flushing to zero, or landing across a step, takes all of a bound by design and is left out.
+    """
+    tiny = FORMATS.get(dtype_of(got), (0, 0))[1]
+    with np.errstate(all="ignore"):
+        shares = distance(got, expected.value) / expected.error
+        by_design = (got == 0) | (np.abs(expected.value) < np.maximum(tiny, 2 * expected.error))
+    return float(np.fmax.reduce(shares, None, initial=0.0, where=~by_design | (shares > 1)))

@@ -1,0 +1,47 @@
+"""Lets a worker's parent see how long the backend has been in its present call.
+
+Only the backend can hang. The reference's own time is not held against it, and neither is compiling.
+"""
+
+import contextlib
+import mmap
+import os
+import struct
+import time
+from collections.abc import Iterator
+from enum import IntEnum
+
+_RECORD = struct.Struct("dq")
+SIZE = _RECORD.size
+
+
+class Work(IntEnum):
+    RUNNING = 0
+    # A build, or its first run at some shapes, since many drivers compile only then.
+    COMPILING = 1
+    JUDGING = 2
+
+
+# A worker's child replaces this with memory that its parent shares.
+_memory: bytearray | mmap.mmap = bytearray(SIZE)
+
+
+def share(file: int) -> None:
+    global _memory
+    _memory = mmap.mmap(file, SIZE)
+
+
+def read(file: int) -> tuple[float, Work]:
+    """When the present work began, on the monotonic clock, and what it is."""
+    since, work = _RECORD.unpack(os.pread(file, SIZE, 0))
+    return since, Work(work)
+
+
+@contextlib.contextmanager
+def timed(work: Work) -> Iterator[None]:
+    """Around each call into the backend."""
+    _memory[:] = _RECORD.pack(time.monotonic(), work)
+    try:
+        yield
+    finally:
+        _memory[:] = _RECORD.pack(time.monotonic(), Work.JUDGING)

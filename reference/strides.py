@@ -1,0 +1,39 @@
+"""How an input array lies in the host's memory, which need not be contiguous."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from texeltwin.reference.dtypes import Array, Shape
+
+
+class Arrangement(NamedTuple):
+    # The dims, from the slowest in memory to the fastest.
+    order: Shape
+    # A dim along which every other place is skipped.
+    gap: int | None = None
+
+
+def arrangement(x: object) -> Arrangement | None:
+    """None for a contiguous array or an integer. Gaps of any number and width count as one."""
+    if not isinstance(x, np.ndarray) or x.flags.c_contiguous:
+        return None
+    order = sorted(range(x.ndim), key=lambda dim: -abs(x.strides[dim]))
+    dense = x.itemsize
+    for dim in reversed(order):
+        if x.shape[dim] > 1 and abs(x.strides[dim]) > dense:
+            return Arrangement(tuple(order), dim)
+        dense *= x.shape[dim]
+    return Arrangement(tuple(order))
+
+
+def arranged(x: Array, how: Arrangement | None) -> Array:
+    """A copy of x that lies so. Its gaps hold NaN, or -1."""
+    if how is None:
+        return np.array(x, order="C")
+    steps = [2 if dim == how.gap else 1 for dim in range(x.ndim)]
+    sizes = [x.shape[dim] * steps[dim] for dim in how.order]
+    memory = np.full(sizes, -1, f"i{x.itemsize}").view(x.dtype).transpose(np.argsort(how.order))
+    result = memory[tuple(slice(None, None, step) for step in steps)]
+    result[...] = x
+    return result
