@@ -54,7 +54,7 @@ class Binder:
     ) -> None:
         self.device, self.pipelines, self.stand_ins = device, pipelines, stand_ins
         self.limits, self.checked = limits, options.poison
-        # A whole model stays close to its release build, and would compile slowly with these checks.
+        # A whole model should stay close to its release build, and would compile slowly.
         self._instrumented = options.poison and options.specialized is not None
         self.page_bytes = 1 << max(limits.buffer_bytes, ALIGNMENT).bit_length() - 1
         self._constants: dict[object, tuple[int | None, ...]] = {}

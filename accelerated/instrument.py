@@ -1,4 +1,4 @@
-"""Rewrites a kernel's SPIR-V to call the checks of `checked.glsl` on its own arrays and shared memory.
+"""Rewrites a kernel's SPIR-V so that `checked.glsl` sees each access to its own arrays.
 
 An index past a local array, or a race between two barriers, often gives the right answer on one
 driver and a wrong one on the next. Working on SPIR-V reaches every such access, whatever macros the

@@ -40,7 +40,7 @@ class Case:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickling an array would lose how it lies in memory."""
-        ways = [step and [arrangement(x) for x in step] for step in self.steps]
+        ways = [[arrangement(x) for x in step or ()] for step in self.steps]
         return _rearranged, (self.graph, self.options, self.steps, self.note, ways)
 
 

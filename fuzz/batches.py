@@ -21,9 +21,12 @@ from texeltwin.fuzz.findings import Tally, Verdict
 from texeltwin.fuzz.isolate import Signature, Suspect
 from texeltwin.fuzz.known import Known, known_on
 from texeltwin.fuzz.reduce import Smallest, cut_tensors, size
+from texeltwin.fuzz.start import why_not_started
 from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case, weighted
+from texeltwin.fuzz.tiers import tier_of
 from texeltwin.fuzz.worker import TIMEOUT, Worker
-from texeltwin.reference.dtypes import DTYPES
+from texeltwin.reference.dtypes import DTYPES, FLOATS
+from texeltwin.reference.errors import DeviceError
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES, ceil_div
 from texeltwin.reference.ops import OPS
 
@@ -54,6 +57,8 @@ class Campaign:
     # (I, N): only the I-th case of every N, counted from 1.
     shard: tuple[int, int] = (1, 1)
     known: tuple[Known, ...] = ()
+    # Which tier of cases to draw: one of SIZES.
+    sizes: str = "all"
 
     @property
     def numbers(self) -> range:
@@ -111,6 +116,18 @@ def _schedule(seed: str, ops: Sequence[str], support: Support | None) -> list[Fo
     return [focus for turn in turns for focus in turn if focus]
 
 
+def _rare_schedule(seed: str, ops: Sequence[str], support: Support | None) -> list[Focus]:
+    """For a tier with few cases. Ops that combine many elements have the most to lose at size."""
+    rng, dtypes = random.Random(seed), support.dtypes if support else DTYPES
+
+    def focus(op: str) -> Focus:
+        options = [x for x in combinations([op]) if x.dtype in dtypes]
+        return rng.choice(options + [x for x in options if x.dtype in FLOATS] * 5)
+
+    turns = [op for op in weighted(tuple(ops)) for _ in range(3 if OPS[op].terms else 1)]
+    return list(map(focus, rng.sample(turns, len(turns))))
+
+
 def is_black_box(target: Target) -> bool:
     """Our Vulkan twin names the guilty node itself."""
     return target.backend != "vulkan"
@@ -132,7 +149,11 @@ class Runner:
         self._lap = functools.lru_cache(2)(
             lambda x: _schedule(f"{campaign.seed} {x}", ops, support)
         )
-        self._lap_length = len(self._lap(0))
+        self._rare_lap = functools.lru_cache(4)(
+            lambda x, large: _rare_schedule(f"{campaign.seed} {x} {large}", ops, support)
+        )
+        self._lap_lengths = len(self._lap(0)), len(self._rare_lap(0, True))
+        self._has_worked = not is_black_box(campaign.target)
         self._deadline = time.monotonic() + (campaign.seconds or float("inf"))
         known = known_on(campaign.known, campaign.target.backend, worker.description)
         self._reasons = {x.cause: x.reason for x in known}
@@ -147,8 +168,12 @@ class Runner:
             if time.monotonic() > self._deadline:
                 return
             rng = random.Random(f"{self._campaign.seed} case {number}")
-            lap, turn = divmod(number, self._lap_length)
-            if drawn := self._drawer.fresh(rng, self._lap(lap)[turn]):
+            tier, count = tier_of(number, self._campaign.sizes)
+            if is_black_box(self._campaign.target):  # It has only one kind of build.
+                tier = tier._replace(release=False)
+            lap, turn = divmod(count if any(tier) else number, self._lap_lengths[any(tier)])
+            focus = (self._rare_lap(lap, tier.large) if any(tier) else self._lap(lap))[turn]
+            if drawn := self._drawer.fresh(rng, focus, tier):
                 yield number, *drawn
 
     def run(self, batch: range) -> None:
@@ -161,7 +186,8 @@ class Runner:
                 self._worker.send(case)
                 current = next(cases, None)  # Drawn while the child works.
                 verdict = self._confirmed(case, self._worker.verdict())
-                self._tally += verdict.tally
+                self._require_started(verdict)
+                self._tally += verdict.tally.in_tier(recipe.tier)
                 self._next = number + batch.step
                 if verdict.finding and is_black_box(self._campaign.target):
                     self._found_in_black_box(Suspect(case, verdict, self._judge))
@@ -172,6 +198,15 @@ class Runner:
         finally:
             self._tell()
 
+    def _require_started(self, verdict: Verdict) -> None:
+        """A backend that fails on everything has one thing wrong with it, and is not fuzzed."""
+        self._has_worked |= bool(verdict.tally.graphs and not verdict.finding)
+        if self._has_worked or not verdict.finding or verdict.unsupported:
+            return
+        if problem := why_not_started(self._worker):
+            raise DeviceError(f"the backend cannot run even the simplest graph. It {problem}")
+        self._has_worked = True
+
     def _tell(self, **news: Any) -> None:
         """The counts go with `next`, so that a lost worker's heir counts no case twice."""
         tally, self._tally, self._told = self._tally, Tally(), time.monotonic()
@@ -181,12 +216,13 @@ class Runner:
         return self._confirmed(case, self._worker.judge(case))
 
     def _confirmed(self, case: Case, verdict: Verdict) -> Verdict:
-        """A failure that the witness shares, or cannot judge, counts as a declined graph."""
-        if verdict.finding and executorch_runtime(self._campaign.target.backend):
-            second = self._worker.witness.judge(case)
+        """A wrong result that the witness shares, or cannot judge, counts as a declined graph."""
+        finding = verdict.finding
+        if finding and not finding.is_fatal and executorch_runtime(self._campaign.target.backend):
+            second = self._worker.witness.judge(verdict.case or case)
             if second.finding or not second.tally.graphs:
-                return Verdict(Tally(unsupported=1))
-        return verdict
+                return Verdict.declined("eager PyTorch misses the bounds too, or cannot run it")
+        return verdict.held_to_claim()
 
     def _is_new(self, cause: str, case: Case, verdict: Verdict, intermittent: bool = False) -> bool:
         """Count a failure, and save the first of each cause."""
@@ -206,12 +242,14 @@ class Runner:
     def _found(self, recipe: Recipe, case: Case, verdict: Verdict) -> None:
         assert verdict.finding
         # It is saved first, since shrinking may be interrupted.
+        case = verdict.case or case
         if self._is_new(verdict.finding.cause, case, verdict) and self._campaign.shrink_seconds:
-            smallest = Smallest(case, verdict, self._worker.judge)
-            if smallest.still_fails(case):
+            smallest = Smallest(case, verdict, self._judge)
+            if smallest.still_fails(smallest.case):
                 seconds = self._shrink_seconds()
                 deadline = time.monotonic() + seconds
-                self._drawer.shrink(recipe, smallest.still_fails, _DRAWN_SHARE * seconds)
+                if not recipe.tier.large:  # Every case that it could draw is large too.
+                    self._drawer.shrink(recipe, smallest.still_fails, _DRAWN_SHARE * seconds)
                 smallest.cut_down()
                 # Hypothesis can stall on a size that only several changed draws would lower.
                 cut_tensors(smallest.case, smallest.still_fails, deadline)

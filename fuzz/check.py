@@ -92,7 +92,7 @@ class _Check:
         self._reached(row.value)
 
     def _node_by_node(self, scores: dict[str, Score]) -> tuple[Case, Verdict] | None:
-        """Run each node alone, for a crash, which names none, or a black box that was not opened."""
+        """Run each node alone: a crash names none, and nor does a black box that stayed shut."""
         self._begin("running each node alone")
         for moment in trace(self.case.graph, self.steps):
             node, case = moment.node, _alone(self.case, moment)

@@ -94,7 +94,7 @@ class Report:
 
     def __str__(self) -> str:
         verdict = "not a pass: " + "; ".join(self.doubts) if self.doubts else "no findings"
-        return "\n".join([self.tally.worth, *map(str, self.findings or [verdict])])
+        return "\n".join([self.tally.worth, *(list(map(str, self.findings)) or [verdict])])
 
     def plain(self) -> dict[str, Any]:
         return {

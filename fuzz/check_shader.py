@@ -16,11 +16,13 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.data import KINDS
 from texeltwin.fuzz.drawing import Drawer
 from texeltwin.fuzz.findings import Tally, Verdict
+from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.mismatch import Mismatch
 from texeltwin.fuzz.reduce import Smallest
 from texeltwin.fuzz.shader_binding import Binding
 from texeltwin.fuzz.shader_cases import Function, ShaderCases
-from texeltwin.fuzz.shader_worker import ShaderWorker
+from texeltwin.fuzz.shader_worker import CheckError, ShaderBackend, ShaderWorker
+from texeltwin.fuzz.tiers import SIZES, Tier
 from texeltwin.fuzz.worker import TIMEOUT
 from texeltwin.reference.dtypes import DTYPES, Array, Scalar, Shape, widen
 from texeltwin.reference.errors import ShaderError, require
@@ -31,6 +33,7 @@ from texeltwin.reference.ops import OPS
 
 # A user's bound is asked to cover only ordinary numbers.
 _TAME = ("whole", "signed", "unit", "ties")
+_SMALL_SHARE = 0.8
 _NEEDS_BOUND = "With no `bound`, only storing the result may round. Give one if the shader does."
 
 
@@ -61,21 +64,39 @@ def _declared(op: str | Function, bound: Function | None, dtype: str) -> Iterato
 
 
 def _search(
-    cases: ShaderCases, worker: ShaderWorker, examples: int, seed: int, shrink_seconds: float
+    cases: ShaderCases,
+    worker: ShaderWorker,
+    examples: int,
+    sizes: str,
+    seed: int,
+    shrink_seconds: float,
 ) -> tuple[Tally, Smallest | None]:
-    def judge(case: Case) -> Verdict:
-        return worker.judge_launch(case, cases.launch(case)[0])
+    backend = ShaderBackend(worker, lambda case: cases.launch(case)[0])
+
+    def run(case: Case) -> Verdict:
+        try:
+            return judge(case, backend)
+        except CheckError as error:
+            raise error.__cause__ or error from None
 
     drawer, rng, tally = Drawer(build=cases.draw), random.Random(seed), Tally()
-    for recipe, case in filter(None, (drawer.fresh(rng) for _ in range(examples))):
-        verdict = judge(case)
-        tally += verdict.tally
+    for number in range(examples):
+        # The large ones come last, so that a fault that a small one shows is found at once.
+        tier = Tier(
+            large=sizes == "large" or (sizes == "all" and number >= examples * _SMALL_SHARE)
+        )
+        # The user's own shapes may allow no large one.
+        if not (drawn := drawer.fresh(rng, None, tier) or drawer.fresh(rng)):
+            continue
+        recipe, case = drawn
+        verdict = run(case)
+        tally += verdict.tally.in_tier(recipe.tier)
         if verdict.finding:
-            smallest = Smallest(case, verdict, judge)
+            smallest = Smallest(case, verdict, run)
             drawer.shrink(recipe, smallest.still_fails, shrink_seconds)
             return tally, smallest
     require(tally.graphs, f"no valid case could be drawn: {cases.rejected}")
-    require(tally.elements > tally.unjudged, "no element could be judged")
+    require(tally.elements and not tally.is_empty, f"no element could be judged: {tally.worth}")
     return tally, None
 
 
@@ -101,6 +122,7 @@ def check_shader(
     include: Sequence[str | Path] = (),
     defines: Mapping[str, object] = {},
     examples: int = 200,
+    sizes: str = "all",
     seed: int = 0,
     device: int | str | None = None,
     validate: bool = False,
@@ -115,6 +137,7 @@ def check_shader(
     """
     __tracebackhide__ = True  # For pytest.
     require(examples > 0, "examples must be at least 1")
+    require(sizes in SIZES, f"sizes must be one of {', '.join(SIZES)}")
     require(not isinstance(inputs, str), "inputs must be a list of names")
     require(callable(params), "params must be a function of the output's and inputs' layouts")
     require(not isinstance(include, str | Path), "include must be a list of folders")
@@ -149,7 +172,8 @@ def check_shader(
             zero_padding=zero_padding,
         )
         with ShaderWorker(Target(device=device, validate=validate), timeout) as worker:
-            tally, smallest = _search(cases, worker, examples, seed, shrink_seconds)
+            cases.limits = worker.limits
+            tally, smallest = _search(cases, worker, examples, sizes, seed, shrink_seconds)
         if smallest is None:
             return tally
         case, finding = smallest.case, smallest.verdict.finding

@@ -39,6 +39,8 @@ _FLOAT_KINDS: dict[str, Callable[[Random, int, int], Array]] = {
 KINDS = tuple(_FLOAT_KINDS)
 # Each element of another kind, with some more that matter only to a function of one element.
 MIXTURE = "mixture"
+# Mixing is slow, so a larger tensor repeats this many elements.
+_MIXED = 8192
 _INGREDIENTS: tuple[Callable[[Random, int, int], Array], ...] = (
     *_FLOAT_KINDS.values(),
     lambda rng, n, top: _signs(rng, n) * (1 + _signs(rng, n) * np.exp2(rng.uniform(-24, 0, n))),
@@ -64,7 +66,9 @@ def _integers(kind: str, rng: Random, count: int, dtype: str) -> Array:
 
 def fill(kind: str, rng: Random, shape: Shape, dtype: str) -> Array:
     count = math.prod(shape)
-    if kind == MIXTURE and dtype != "bool":
+    if kind == MIXTURE and count > _MIXED:
+        values = rng.choice(fill(kind, rng, (_MIXED,), dtype), count)
+    elif kind == MIXTURE and dtype != "bool":
         if dtype in FLOATS:
             parts = [make(rng, count, np.finfo(dtype).maxexp) for make in _INGREDIENTS]
         else:

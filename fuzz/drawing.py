@@ -18,6 +18,7 @@ from hypothesis.errors import Flaky
 
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case
+from texeltwin.fuzz.tiers import Tier
 
 # More than any case draws.
 ENTROPY_BYTES = 4096
@@ -29,6 +30,7 @@ class Recipe(NamedTuple):
 
     entropy: bytes
     focus: Focus | None
+    tier: Tier = Tier()
 
 
 class _StillFailsError(Exception):
@@ -46,7 +48,7 @@ class Drawer:
         self, ops: Sequence[str] = ALL_OPS, build: Callable[..., Case] = draw_case
     ) -> None:
         self._ops, self._build = ops, build
-        self._focus: Focus | None = None
+        self._recipe = Recipe(b"", None)
         self._drawn: list[Case] = []
         self._draw = self._test(self._drawn.append, None).hypothesis.fuzz_one_input  # type: ignore[attr-defined]
 
@@ -55,7 +57,7 @@ class Drawer:
     ) -> Callable[[], None]:
         @st.composite
         def cases(draw: st.DrawFn) -> Case:
-            return self._build(draw, self._ops, self._focus)
+            return self._build(draw, self._ops, self._recipe.focus, self._recipe.tier)
 
         @settings(
             database=database,
@@ -74,17 +76,19 @@ class Drawer:
         return test
 
     def draw(self, recipe: Recipe) -> Case:
-        self._focus = recipe.focus
+        self._recipe = recipe
         self._draw(recipe.entropy)
         return self._drawn.pop()
 
-    def fresh(self, rng: random.Random, focus: Focus | None = None) -> tuple[Recipe, Case] | None:
+    def fresh(
+        self, rng: random.Random, focus: Focus | None = None, tier: Tier = Tier()
+    ) -> tuple[Recipe, Case] | None:
         """A new case, unless `build` rejects several in a row."""
-        self._focus = focus
         for _ in range(_ATTEMPTS):
-            self._draw(entropy := rng.randbytes(ENTROPY_BYTES))
+            self._recipe = Recipe(rng.randbytes(ENTROPY_BYTES), focus, tier)
+            self._draw(self._recipe.entropy)
             if self._drawn:
-                return Recipe(entropy, focus), self._drawn.pop()
+                return self._recipe, self._drawn.pop()
         return None
 
     def shrink(self, recipe: Recipe, still_fails: Callable[[Case], bool], seconds: float) -> None:
@@ -97,7 +101,7 @@ class Drawer:
             if still_fails(case):
                 raise _StillFailsError
 
-        self._focus = recipe.focus
+        self._recipe = recipe
         test = self._test(check, InMemoryExampleDatabase())
         with contextlib.suppress(_OutOfTime, _StillFailsError, Flaky):
             try:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.error_map import ErrorMap
 from texeltwin.fuzz.sharpness import Score
+from texeltwin.fuzz.tiers import Tier
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.graph import Placement
 from texeltwin.reference.ops import OPS
@@ -99,11 +100,17 @@ class FoundError(Exception):
         self.finding, self.draw = finding, draw
 
 
+_COUNTERS = ("coverage", "release_coverage", "declined")
+
+
 @dataclass
 class Tally:
     graphs: int = 0
     nodes: int = 0
     executions: int = 0
+    # Of the graphs, the large ones and the release builds. Some are both.
+    large: int = 0
+    release: int = 0
     # Graphs that the backend declined. They are not among `graphs`, and never count as passes.
     unsupported: int = 0
     # Those, by reason.
@@ -119,6 +126,7 @@ class Tally:
     # How often each of these was reached: an op with its dtype, storage and packing; a shader; a
     # prepack method; a way of resizing.
     coverage: Counter[str] = field(default_factory=Counter)
+    release_coverage: Counter[str] = field(default_factory=Counter)
     # By op, the largest share of its bound that the error of any accepted element took.
     bound_used: dict[str, float] = field(default_factory=dict)
 
@@ -128,6 +136,11 @@ class Tally:
         self.weak += score.weak
 
     @property
+    def is_empty(self) -> bool:
+        """Whether there were results, and no bound said much of any."""
+        return self.weak + self.unjudged == self.elements > 0
+
+    @property
     def worth(self) -> str:
         """What to show beside any verdict."""
         weak, unjudged = (x / max(self.elements, 1) for x in (self.weak, self.unjudged))
@@ -135,20 +148,27 @@ class Tally:
             f"{self.elements} elements compared, {weak:.2%} weakly judged, {unjudged:.2%} unjudged"
         )
 
+    def in_tier(self, tier: Tier) -> "Tally":
+        """That of one case, with what a release build reached kept apart."""
+        counted = replace(self, large=self.graphs * tier.large, release=self.graphs * tier.release)
+        if tier.release:
+            counted.coverage, counted.release_coverage = Counter(), self.coverage
+        return counted
+
     def note_share(self, op: str, share: float) -> None:
         self.bound_used[op] = max(share, self.bound_used.get(op, 0.0))
 
     def __iadd__(self, other: "Tally") -> Self:
         for name in (x.name for x in fields(self) if x.type is int):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.coverage.update(other.coverage)
-        self.declined.update(other.declined)
+        for name in _COUNTERS:
+            getattr(self, name).update(getattr(other, name))
         for op, share in other.bound_used.items():
             self.note_share(op, share)
         return self
 
     def plain(self) -> dict[str, Any]:
-        counters = {x: dict(sorted(getattr(self, x).items())) for x in ("coverage", "declined")}
+        counters = {x: dict(sorted(getattr(self, x).items())) for x in _COUNTERS}
         return vars(self) | counters
 
 

@@ -1,13 +1,13 @@
 """Replays a saved case, and holds what happens against the project's known failures."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
-from texeltwin.formats.case import load_case
+from texeltwin.formats.case import Case, load_case
 from texeltwin.fuzz.batches import is_black_box
-from texeltwin.fuzz.findings import Finding
+from texeltwin.fuzz.findings import Finding, Tally, Verdict
 from texeltwin.fuzz.isolate import isolated
 from texeltwin.fuzz.known import known_on
 from texeltwin.fuzz.settings import Settings
@@ -35,6 +35,7 @@ class Outcome:
     detail: str = ""
     finding: Finding | None = None
     seconds: float = 0
+    tally: Tally = field(default_factory=Tally)
 
 
 def _graded(path: Path, worker: Worker, settings: Settings) -> Outcome:
@@ -43,14 +44,24 @@ def _graded(path: Path, worker: Worker, settings: Settings) -> Outcome:
         case = load_case(path)
     except Error as error:
         return Outcome(name, Grade.NOT_RUN, str(error))
-    verdict = worker.judge(case)
+
+    def judge(case: Case) -> Verdict:
+        return worker.judge(case).held_to_claim()
+
+    verdict = first = judge(case)
     if is_black_box(settings.target):  # As a campaign does, so that both give one cause.
-        _, verdict = isolated(case, verdict, worker.judge)
+        _, verdict = isolated(case, verdict, judge)
+    return replace(_against_known(path, verdict, worker, settings), tally=first.tally)
+
+
+def _against_known(path: Path, verdict: Verdict, worker: Worker, settings: Settings) -> Outcome:
+    name = str(path)
     known = known_on(settings.known_failures, settings.backend, worker.description)
     listed = [x for x in known if path.samefile(x.case)]
     finding = verdict.finding
     if finding or verdict.unsupported:
-        causes = (None, finding.cause) if finding else (UNSUPPORTED,)
+        causes = [None, finding.cause] if finding else []
+        causes += [UNSUPPORTED] if verdict.unsupported else []
         if entry := next((x for x in listed if x.cause in causes), None):
             return Outcome(name, Grade.KNOWN, entry.reason, finding)
         if not finding:

@@ -1,9 +1,9 @@
 """Runs a case on a backend and holds each result to the reference's bounds (docs/fuzzing.md).
 
 Bounds widen with depth, so each node is judged on the inputs that it really had: by observing a
-backend that shows its memory, and by opening a black box. An undisturbed run must then give the same
-outputs, which tests downloads, memory reuse and races. Bounds also widen with the length of a sum,
-so each long one is run again on probes.
+backend that shows its memory, and by opening a black box. An undisturbed run must then give the
+same outputs, which tests downloads, memory reuse and races. Bounds also widen with the length of a
+sum, so each long one is run again on probes.
 """
 
 import contextlib
@@ -328,8 +328,8 @@ def judge(
 ) -> Verdict:
     """The case's first fault, if it has one.
 
-    If the fault is a tensor with wrong elements, `show` is given its map. It is an error for a shader
-    not to compile, and for the reference to fail.
+    If the fault is a tensor with wrong elements, `show` is given its map. It is an error for a
+    shader not to compile, and for the reference to fail.
     """
     trial = _Trial(case, backend.compile, listener)
     try:

@@ -24,7 +24,7 @@ def _named(case: Case, verdict: Verdict) -> Verdict:
 
 
 def narrowed(case: Case, verdict: Verdict, judge: Judge) -> tuple[Case, Verdict]:
-    """First the earliest node whose result fails, and then the latest node from which it still does."""
+    """Find the earliest node whose result fails, then the latest start from which it does."""
     assert verdict.finding
     best, steps = (case, verdict), case.steps[: verdict.finding.step + 1]
 

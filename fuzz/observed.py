@@ -1,4 +1,4 @@
-"""Judges a backend that shows its memory: each dispatch on the inputs that the device really had."""
+"""Judges a backend that shows its memory: each dispatch on the inputs that it really had."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Checks that a tensor was stored as the user or the case asked, since otherwise that went untested."""
+"""Checks that a tensor was stored as asked, since otherwise that layout went untested."""
 
 from collections.abc import Mapping
 

@@ -1,7 +1,7 @@
 """Operands on which a long sum is nearly exact in any order, for each op that has such sums.
 
-A bound on K terms grows as K squared, and the result only as the root of K. Adding zero is exact, so
-a few full-precision terms among zeros show a narrowed operand or accumulator. Whole numbers add
+A bound on K terms grows as K squared, and the result only as the root of K. Adding zero is exact,
+so a few full-precision terms among zeros show a narrowed operand or accumulator. Whole numbers add
 exactly, and show a term that is lost or read from the wrong place.
 """
 
@@ -18,7 +18,7 @@ from texeltwin.reference.layout import ceil_div
 
 # How many terms of a sparse sum are not zero.
 _TERMS = 16
-# Sparse terms are this large, so that their mean is not subnormal in fp16, and their squares overflow.
+# With sparse terms this large, their mean is not subnormal in fp16, and their squares overflow it.
 _LOUD = 512
 # A score this far below the peak gives a weight of exactly zero, in float64 too.
 _HIDDEN = -2000.0
@@ -92,7 +92,7 @@ def _few(rng: Random, shape: Shape, dims: Sequence[int], count: int = _TERMS) ->
 
 
 def _covers(shape: Shape, dim: int, most: int, rows: int) -> Iterator[Array]:
-    """Masks of at most `most` places in a row, in which any `rows` rows together take every place."""
+    """Masks of up to `most` places in a row. Their first `rows` rows take every place."""
     parts = ceil_div(shape[dim], most) | 1  # Odd, so that each part has all the lanes of a texel.
 
     def make(count: int, length: int) -> Array:
@@ -148,7 +148,7 @@ def _sum(site: Site, rng: Random) -> Iterator[Probe]:
 
 @_probes("amax", "amin", "argmax", "argmin")
 def _extreme(site: Site, rng: Random) -> Iterator[Probe]:
-    """Its bound is sharp already, but real data seldom has its extreme where a kernel stops short."""
+    """Its bound is sharp, but real data seldom has its extreme where a kernel stops short."""
     shape, dims = site.shape(0), site.attrs.get("dims") or [site.attrs["dim"]]
     ramp = _by_rows(shape, dims, lambda rows, n: np.tile(np.arange(n) - n / 2, (rows, 1)))
     for sign in (1, -1):

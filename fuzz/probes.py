@@ -45,7 +45,7 @@ def _form(piece: Graph) -> object:
 
 
 def pieces(case: Case, runs: Sequence[Metas], seen: Mapping[str, Observation]) -> list[Piece]:
-    """One for each length of each long sum. Like nodes that were seen to share kernels share one."""
+    """One for each length of each long sum. Like nodes that ran the same kernels share one."""
     graph = case.graph
     nodes = {x.output: x for x in graph.nodes if x.op in OPS}
     positions = {name: i for i, name in enumerate(nodes)}

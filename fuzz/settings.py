@@ -11,6 +11,7 @@ from typing import Any
 from texeltwin.backends.registry import Target
 from texeltwin.fuzz.batches import Campaign
 from texeltwin.fuzz.known import Known
+from texeltwin.fuzz.tiers import SIZES
 from texeltwin.reference.errors import Error, require
 
 
@@ -25,6 +26,7 @@ class Settings(Target):
     seconds: float | None = None
     examples: int | None = None
     ops: str | None = None
+    sizes: str = Campaign.sizes
     workers: int | str = 1
     out: Path = Path("findings")
     shrink_seconds: float = Campaign.shrink_seconds
@@ -60,6 +62,7 @@ _SETTINGS: Mapping[str, _Rule] = {
     "seconds": _SECONDS,
     "examples": _COUNT,
     "ops": _TEXTS,
+    "sizes": (f"one of {', '.join(SIZES)}", lambda x: x in SIZES),
     "workers": ('a whole number above 0, or "auto"', lambda x: x == "auto" or _COUNT[1](x)),
     "out": _TEXT,
     "shrink-seconds": ("a number, 0 or more", lambda x: type(x) in (int, float) and x >= 0),

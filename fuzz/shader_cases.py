@@ -11,11 +11,13 @@ from hypothesis import reject
 from hypothesis import strategies as st
 
 from texeltwin.accelerated.launch import Launch, Operand, input_poison
+from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.spirv import Interface
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.data import KINDS, fill
 from texeltwin.fuzz.shader_binding import Binding, encode
 from texeltwin.fuzz.sketch import Sketch
+from texeltwin.fuzz.tiers import Tier
 from texeltwin.reference.dtypes import DTYPES, Array, Scalar, Shape, narrow
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.graph import Graph, Node, Placement
@@ -25,7 +27,11 @@ from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Options
 
 Function = Callable[..., Any]
-_MAX_NUMEL, _MAX_SIZE = 20_000, 65
+# In a tensor of a small case, of a large one, and of one from the user's own strategy.
+_SMALL_NUMEL, _LARGE_NUMEL, _MAX_NUMEL = 20_000, 2**20, 2**25
+_MAX_SIZE, _MAX_WORKGROUPS = 65, 65535
+# The one long dim of a large case: both sides of where kernels change their ways, and real widths.
+_LONG = (257, 769, 1024, 1025, 2049, 4096, 4097, 8193, 11008, 16381, 32768, 32769, 65537, 151936)
 # Texels beyond the tensor. The simplest has some, so that a shrunk case still shows stray writes.
 _SPARES = (1, 0, 1, 2, 5)
 
@@ -63,6 +69,7 @@ class ShaderCases:
     zero_padding: bool
     # Why the last draw was rejected.
     rejected: str = "a strategy filtered it out"
+    limits: Limits | None = None
 
     def __post_init__(self) -> None:
         self.inputs = [x for x in self.operands if isinstance(x, Binding)]
@@ -111,8 +118,38 @@ class ShaderCases:
         require(list(map(np.shape, arrays)) == shapes, f"data must give arrays of shapes {shapes}")
         return [narrow(array, x.dtype) for array, x in zip(arrays, inputs)]
 
-    def draw(self, draw: st.DrawFn, *_: object) -> Case:
-        sketch = Sketch(draw, ())
+    def _require_room(self, graph: Graph, most: int, is_large: bool) -> None:
+        """A large case must be within the device's limits, which are not the shader's fault."""
+        assert self.limits
+        shapes = [x.shape for x in graph.inputs if isinstance(x, Input)]
+        require(max(map(math.prod, shapes), default=0) <= most, "the shapes are too large")
+        layouts, attrs = self._layouts(graph), graph.nodes[0].attrs
+        require(layouts[0].numel <= most, "the output is too large")
+        if not is_large and max(x.numel for x in layouts) <= _SMALL_NUMEL:
+            return
+        require(max(x.numel for x in layouts) >= min(_LONG), "the shapes do not grow")
+        sides = {"texture_2d": self.limits.image_2d, "texture_3d": self.limits.image_3d}
+        for x, layout in zip((self.output, *self.inputs), layouts):
+            storage = self.interface.tensors[x.name].storage
+            if x.prepack:
+                layout = x.prepacked(np.zeros(layout.sizes, bool), storage)[0]
+            side = sides.get(storage, self.limits.buffer_bytes // 8)
+            require(
+                max(layout.extents) + max(_SPARES) <= side, "a tensor is past the device's limits"
+            )
+        grid = np.ravel(self.grid(*layouts, **attrs) if self.grid else layouts[0].extents)
+        local = zip(self.interface.workgroup, zip(*self.workgroups))
+        least = [fixed if key is None else min(sizes) for (fixed, key), sizes in local]
+        groups = map(ceil_div, grid.tolist(), least)
+        require(max(groups) <= _MAX_WORKGROUPS, "the grid is past what every device allows")
+
+    def draw(self, draw: st.DrawFn, _ops: object, _focus: object, tier: Tier) -> Case:
+        sketch, is_drawn_here = Sketch(draw, ()), not isinstance(self.shapes, st.SearchStrategy)
+        if tier.large and is_drawn_here:
+            assert self.limits
+            # Some drivers end an invocation's loops early, and a kernel may make several passes.
+            longest = self.limits.loop_iterations // 4
+            sketch.lengthen(sketch.pick([x for x in _LONG if x <= longest]), _LARGE_NUMEL // 8)
         shapes = self._draw_shapes(draw, sketch)
         inputs = [Input(x.name, x.dtype or self.dtype, s) for x, s in zip(self.inputs, shapes)]
         given = self.attrs(*shapes) if callable(self.attrs) else self.attrs
@@ -132,10 +169,8 @@ class ShaderCases:
         _check_signature(node)
         graph = Graph(tuple(inputs), (node,), (node.output,), placements=placements)
         try:
-            require(
-                max(map(math.prod, shapes), default=0) <= _MAX_NUMEL, "the shapes are too large"
-            )
-            require(self._layouts(graph)[0].numel <= _MAX_NUMEL, "the output is too large")
+            most = _LARGE_NUMEL if tier.large else _SMALL_NUMEL
+            self._require_room(graph, most if is_drawn_here else _MAX_NUMEL, tier.large)
         except Error as error:
             self.rejected = str(error)
             reject()

@@ -1,17 +1,18 @@
-"""Dispatches a user's shader in a child process, and shows the result to the judge.
+"""Dispatches a user's shader in a child process, and shows that to the judge as a backend.
 
 Only the dispatch crosses over: the user's functions could not be pickled.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any
 
 from texeltwin.accelerated.launch import Launch, Launcher
+from texeltwin.accelerated.limits import Limits
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.findings import Finding, Tally, Verdict
-from texeltwin.fuzz.judge import judge
+from texeltwin.fuzz.findings import Finding, FoundError
+from texeltwin.fuzz.stopwatch import Work, timed
 from texeltwin.fuzz.worker import Worker, serve
 from texeltwin.reference.dtypes import Array, narrow
 from texeltwin.reference.errors import DeviceLostError, ValidationError
@@ -19,22 +20,39 @@ from texeltwin.reference.graph import Graph
 from texeltwin.reference.protocol import Arguments, Observation, Options
 
 
-class _Recorded:
-    """A dispatch that has already run, as a backend and its observable program."""
+class CheckError(BaseException):
+    """Carries an error in the user's own functions past the judge, which would blame the shader."""
 
-    description, repeatable = "a recorded dispatch", True
 
-    def __init__(self, seen: Observation, dtype: str) -> None:
-        self._seen, self._dtype = seen, dtype
+class ShaderWorker(Worker):
+    @functools.cached_property
+    def limits(self) -> Limits:
+        self._ask(None)
+        limits: Limits = self._receive(self._timeout)
+        return limits
 
-    def compile(self, graph: Graph, options: Options) -> Self:
-        return self
+    def run(self, launch: Launch, name: str) -> Observation:
+        self._ask(launch)
+        answer = self._receive(self._timeout)
+        if isinstance(answer, Finding):
+            raise FoundError(answer)
+        (memory, stray), layout = answer, launch.operands[0].layout
+        return Observation(name, layout, memory, (launch.shader,), (name,), None, stray)
+
+
+class _ShaderProgram:
+    # Atomic float sums are a fair way to write a reduction.
+    repeatable = False
+
+    def __init__(self, dispatch: Callable[[Arguments], Observation], dtype: str) -> None:
+        self._dispatch, self._dtype = dispatch, dtype
 
     def run(self, arguments: Arguments) -> list[Array]:
-        return [narrow(self._seen.layout.unpack(self._seen.memory), self._dtype)]
+        seen = self._dispatch(arguments)
+        return [narrow(seen.layout.unpack(seen.memory), self._dtype)]
 
     def observe(self, arguments: Arguments) -> Iterator[Observation]:
-        yield self._seen
+        yield self._dispatch(arguments)
 
     def prepacked(self) -> Iterator[Observation]:
         return iter(())
@@ -49,23 +67,40 @@ class _Recorded:
         pass
 
 
-class ShaderWorker(Worker):
-    def judge_launch(self, case: Case, launch: Launch) -> Verdict:
-        self._ask(launch)
-        answer = self._receive(self._timeout)
-        if isinstance(answer, Finding):
-            return Verdict(Tally(1, 1), answer)
-        (memory, stray), output, name = answer, launch.operands[0], case.graph.outputs[0]
-        seen = Observation(name, output.layout, memory, (launch.shader,), (name,), None, stray)
-        return judge(case, _Recorded(seen, output.dtype))
+class ShaderBackend:
+    """For graphs of the one node that the shader computes."""
+
+    def __init__(self, worker: ShaderWorker, launch: Callable[[Case], Launch]) -> None:
+        self._worker, self._launch, self.description = worker, launch, worker.description
+
+    def compile(self, graph: Graph, options: Options) -> _ShaderProgram:
+        def dispatch(arguments: Arguments) -> Observation:
+            try:
+                launch = self._launch(Case(graph, options, (arguments,)))
+                return self._worker.run(launch, graph.outputs[0])
+            except FoundError:
+                raise
+            except Exception as error:
+                raise CheckError from error
+
+        return _ShaderProgram(dispatch, graph.bounds[graph.outputs[0]].dtype)
+
+    def close(self) -> None:
+        pass
 
 
 _launcher = functools.cache(Launcher)
+_compiled = set[object]()
 
 
-def _run(launch: Launch, backend: Any, _: Connection) -> object:
+def _run(launch: Launch | None, backend: Any, _: Connection) -> object:
+    if launch is None:
+        return backend.device.limits
+    work = Work.RUNNING if launch.constants in _compiled else Work.SLOW
+    _compiled.add(launch.constants)
     try:
-        return _launcher(backend.device).run(launch)
+        with timed(work):
+            return _launcher(backend.device).run(launch)
     except DeviceLostError as error:
         return Finding("device lost", str(error))
     except ValidationError as error:

@@ -44,7 +44,7 @@ def write_record(results: Results) -> None:
 
 def _identity(campaign: Campaign) -> dict[str, Any]:
     """What the shards of one campaign have in common."""
-    shared = {x: getattr(campaign, x) for x in ("seed", "examples", "seconds", "ops")}
+    shared = {x: getattr(campaign, x) for x in ("seed", "examples", "seconds", "ops", "sizes")}
     return shared | {"backend": campaign.target.backend, "number of shards": campaign.shard[1]}
 
 

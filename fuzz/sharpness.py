@@ -16,7 +16,7 @@ _NEGLIGIBLE = 2**24 * TINY
 
 
 class Score(NamedTuple):
-    """Counts of elements that a result's bounds accepted. Each of the last three is in the one before."""
+    """Counts of accepted elements. `far` is a part of `weak`, and `unexplained` of `far`."""
 
     elements: int = 0
     # With no bound at all.
@@ -31,7 +31,7 @@ class Score(NamedTuple):
         return Score(*map(sum, zip(self, other)))
 
     def after_probes(self) -> "Score":
-        """Probes have held the kernel to sharp bounds, but cannot show a loss that the data causes."""
+        """Probes hold the kernel to sharp bounds, but cannot show a loss that the data causes."""
         return self._replace(weak=self.unexplained, far=self.unexplained)
 
     @property
@@ -47,7 +47,7 @@ def scale_of(value: Array) -> Array:
 
 
 def score(got: Array, expected: Estimate, terms: int = 1, near: float = WEAK) -> Score:
-    """`terms` is the length of the longest sum, and `near` the share of its scale that is not far."""
+    """`terms` is the length of the longest sum. An error over `near` of the scale is far."""
     error = expected.error
     if error.max(initial=0) <= _NEGLIGIBLE:
         return Score(error.size)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from hypothesis import reject
 from hypothesis import strategies as st
 
 from texeltwin.fuzz.data import KINDS, MIXTURE, Random, fill
@@ -32,6 +33,8 @@ MODERATE = "moderate"
 ANY_RANK = range(MAX_RANK + 1)
 # New tensors stay under the first, and only those under the second feed another op.
 _NEW_NUMEL, _REUSED_NUMEL = 1200, 3000
+# A large case is drawn again if a tensor has more elements than this, or than twice its long dim.
+_LARGE_NUMEL = 2**21
 # Every remainder modulo four, and both sides of each tile and workgroup edge.
 _SIZES = (
     *(1, 2, 3, 4, 5, 6, 7, 8, 9) * 5,
@@ -102,6 +105,26 @@ class Sketch:
         self.hidden: set[str] = set()
         # Nothing reads the last op's result, so its data can be wild without spoiling other ops'.
         self.is_last = False
+        self._is_large, self._most_numel = False, math.inf
+        # A long size, how many others are drawn before it, and the room that is left for those.
+        self._long, self._before_long, self._room = 0, -1, math.inf
+
+    def allow_large(self) -> None:
+        self._is_large, self._most_numel = True, _LARGE_NUMEL
+        # Over a long sum, the wilder kinds leave nothing but NaN.
+        self.kind = self.pick(("signed", "signed", "signed", "whole", "positive", "wide"))
+
+    def lengthen(self, long: int, numel: int) -> None:
+        """Make one of the next few sizes this long, and keep their product near `numel`."""
+        self._long, self._room = long, max(numel // long, 2 if long < _LARGE_NUMEL else 1)
+        self._before_long = self.pick((0, 0, 0, 1, 1, 2, 3))
+        self._most_numel = max(_LARGE_NUMEL * 2, 2 * long)
+
+    def _declare(self, name: str, metas: Sequence[Meta | int]) -> None:
+        if isinstance(metas[0], Meta) and math.prod(metas[0].shape) > self._most_numel:
+            reject()
+        for known, meta in zip(self.metas, metas):
+            known[name] = meta
 
     def integer(self, low: int, high: int) -> int:
         return low + self.draw(_integers(0, high - low)) if high > low else low
@@ -124,12 +147,17 @@ class Sketch:
         return [(size,) * self.scenarios for size in sizes]
 
     def length(self, most: int, least: int = 1) -> int:
-        size = self.pick(_SIZES)
-        return max(size if size <= most else 1 + size % max(most, 1), least)
+        self._before_long -= 1
+        if self._long and self._before_long == -1:
+            return self._long
+        size, most = self.pick(_SIZES), int(min(most, self._room))
+        size = max(size if size <= most else 1 + size % max(most, 1), least)
+        self._room = max(self._room / size, 1)
+        return size
 
     def size(self, most: int = 300, least: int = 0, fixed: bool = False) -> Size:
         top = self.length(most, max(least, 1))
-        if least == 0 and self.chance(0.7):
+        if least == 0 and not self._is_large and self.chance(0.7):
             return (0,) * self.scenarios if fixed or self.scenarios == 1 else (top, 0, top)
         if fixed or self.scenarios == 1 or not self.chance(60):
             return (top,) * self.scenarios
@@ -137,6 +165,9 @@ class Sketch:
             top,
             *(top - self.integer(0, top - max(least, 1)) for _ in range(self.scenarios - 1)),
         )
+
+    def rank(self, ranks: Sequence[int] = ANY_RANK) -> int:
+        return self.pick([rank for rank in _RANKS if rank in ranks])
 
     def sizes(self, rank: int, least: int = 0, fixed: Container[int] = ()) -> list[Size]:
         """Any dim may be the long one."""
@@ -174,8 +205,8 @@ class Sketch:
             all(len(set(size)) == 1 for size in dims) and constant > 0 and self.chance(constant)
         )
         value = Value(self._name("w" if is_constant else "x"), dtype, tuple(dims))
-        for scenario, metas in enumerate(self.metas):
-            metas[value.name] = Meta(tuple(size[scenario] for size in dims), dtype)
+        shapes = [tuple(size[scenario] for size in dims) for scenario in range(self.scenarios)]
+        self._declare(value.name, [Meta(shape, dtype) for shape in shapes])
         filler = data if callable(data) else self._filler(data, dtype)
         rng = np.random.default_rng(self.integer(0, 65535))
         if is_constant:
@@ -214,14 +245,16 @@ class Sketch:
             for x in reversed(self.values)
             if x.dtype == dtype
             and x.rank in ranks
-            and x.numel <= _REUSED_NUMEL
+            and (x.numel <= _REUSED_NUMEL or self._is_large)
             and min(x.least, default=least) >= least
             and all(len(set(x.dims[dim])) == 1 for dim in fixed)
             and x.name not in self.hidden
         ]
+        if suitable and self._is_large:
+            return max(suitable, key=lambda x: x.numel)
         if suitable and self.chance(10 if kind == MIXTURE else 50 if kind else 85):
             return suitable[0] if not self.chance(30) else self.pick(suitable)
-        rank = self.pick([rank for rank in _RANKS if rank in ranks])
+        rank = self.rank(ranks)
         return self.source(
             self.sizes(rank, least, [dim % rank for dim in fixed]), dtype, kind, constant=5
         )
@@ -277,16 +310,14 @@ class Sketch:
     def _integer_input(self, size: Size) -> str:
         name = self._name("n")
         self.inputs.append(IntInput(name, min(size), size[0]))
-        for metas, value in zip(self.metas, size):
-            metas[name] = value
+        self._declare(name, size)
         return name
 
     def _add(self, op: str, operands: Sequence[Any], attrs: dict[str, Any]) -> str:
         inputs = tuple(x.name if isinstance(x, Value) else x for x in operands)
         node = Node(op, inputs, self._name("t"), attrs)
         self.nodes.append(node)
-        for metas in self.metas:
-            metas[node.output] = node.infer(metas)
+        self._declare(node.output, [node.infer(metas) for metas in self.metas])
         return node.output
 
     def _value(self, name: str) -> Value:
@@ -305,7 +336,8 @@ class Sketch:
         """A node with several kernels, the tuned ones of which want `packed_dim`."""
         name = self._add(op, operands, attrs)
         self.place(name, (packed_dim, 0, 1, 2, packed_dim))
-        if self.chance(85):
+        # On a CPU, a variant that suits a very long tensor badly can take minutes.
+        if self.chance(85 if not self._is_large else 50 if self._long < 8192 else 0):
             self.variants[name] = self.integer(0, 2**24 - 1)
         return self._value(name)
 

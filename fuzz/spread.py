@@ -4,6 +4,7 @@ Bounds take the worst case at every node, and so accept anything after a few lay
 partly cancel. This is the judge's one limit that is measured, and not derived (docs/bounds.md).
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -98,6 +99,6 @@ def spreads(graph: Graph, steps: Sequence[Arguments | None]) -> Iterator[list[Sp
         values = Values(graph, arguments, Spread.exact)
         values.update(state)
         outputs, state = walk(
-            graph, graph.infer(arguments), values, lambda *step: _simulated(*step, rng)
+            graph, graph.infer(arguments), values, functools.partial(_simulated, rng=rng)
         )
         yield outputs

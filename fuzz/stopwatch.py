@@ -1,6 +1,6 @@
 """Lets a worker's parent see how long the backend has been in its present call.
 
-Only the backend can hang. The reference's own time is not held against it, and neither is compiling.
+Only the backend can hang. The reference's time is not held against it, and compiling gets longer.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ SIZE = _RECORD.size
 
 class Work(IntEnum):
     RUNNING = 0
-    # A build, or its first run at some shapes, since many drivers compile only then.
-    COMPILING = 1
+    # A build, its first run at some shapes, since many drivers compile only then, or a huge run.
+    SLOW = 1
     JUDGING = 2
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hypothesis import reject
@@ -12,15 +13,19 @@ import texeltwin.fuzz.ops  # noqa: F401  Fills the registry.
 from texeltwin.backends.support import Support
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.doubling import doubled
+from texeltwin.fuzz.large import grow_large
 from texeltwin.fuzz.sketch import GROWERS, MAX_NODES, WEIGHTS, Size, Sketch, Value
+from texeltwin.fuzz.tiers import Tier
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.graph import Graph, Placement, State
 from texeltwin.reference.inputs import Input
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments, Options
+from texeltwin.reference.strides import Arrangement, arranged
 
 ALL_OPS = tuple(OPS)
+_MAX_WORK = 2**26
 _MORE = st.integers(0, 6)
 # By scenario: each shrinks, grows or both, and some come back to shapes that they have seen.
 _SEQUENCES = ((1, 0), (0, 1), (1, 2), (2, 1), (0, 2, 0), (1, 0, 1), (1,), (2, 0), (0, 1, 2))
@@ -109,9 +114,11 @@ def _states(sketch: Sketch) -> list[State]:
     return states
 
 
-def _options(sketch: Sketch) -> Options:
+def _options(sketch: Sketch, tier: Tier) -> Options:
     """Whatever needs a new pipeline is rare, since one costs as much as ten cases."""
     limits = {}
+    if tier.large:  # It meets the device's own limits.
+        return Options(variants=sketch.variants, specialized=(), poison=True)
     if sketch.chance(15):
         limits["workgroups"] = sketch.integer(1, 3)
     if sketch.chance(6):
@@ -133,18 +140,30 @@ def _options(sketch: Sketch) -> Options:
     return Options(limits=limits, variants=sketch.variants, specialized=specialized, poison=True)
 
 
-def _arguments(sketch: Sketch, scenario: int) -> Arguments:
+def _arrangements(sketch: Sketch) -> dict[str, Arrangement]:
+    """For inputs that are channels-last, transposed, or strided views of larger arrays."""
+    ways = {}
+    for x in sketch.inputs if sketch.chance(12) else ():
+        if isinstance(x, Input) and (rank := len(x.dims)):
+            dims = range(rank)
+            order = sketch.pick(((0, *dims[2:], *dims[1:2]), dims, sketch.shuffled(dims)))
+            ways[x.name] = Arrangement(tuple(order), sketch.pick((None, None, *dims[-2:])))
+    return ways
+
+
+def _arguments(sketch: Sketch, scenario: int, ways: dict[str, Arrangement]) -> Arguments:
     arguments = []
     for x in sketch.inputs:
         known = sketch.metas[scenario][x.name]
         if isinstance(x, Input):
             filler, rng = sketch.fillers[x.name]
             known = filler(rng, known.shape, scenario)
+            known = arranged(known, ways[x.name]) if x.name in ways else known
         arguments.append(known)
     return arguments
 
 
-def _finish(sketch: Sketch, state: bool, layouts: bool) -> Case:
+def _finish(sketch: Sketch, state: bool, layouts: bool, tier: Tier) -> Case:
     used = {name for node in sketch.nodes for name in node.inputs if node.op in OPS}
     outputs = [node.output for node in sketch.nodes if node.op in OPS and node.output not in used]
     if sketch.chance(20):
@@ -158,24 +177,42 @@ def _finish(sketch: Sketch, state: bool, layouts: bool) -> Case:
         tuple(states),
         sketch.placements,
     )
-    options = _options(sketch) if layouts else Options()
+    options = Options()
+    if tier.release and sketch.chance(60):
+        graph = replace(graph, placements={})
+    elif layouts and not tier.release:
+        options = _options(sketch, tier)
     sequence: Sequence[int | None] = (0,)
     if any(metas != sketch.metas[0] for metas in sketch.metas):
-        sequence = sketch.pick(_SEQUENCES)
+        sequence = sketch.pick(_SEQUENCES)[: 2 if tier.large else None]
     if states:
         sequence = (*sequence, *sketch.pick(((0,), (None, 0))))
-    return Case(graph, options, tuple(x if x is None else _arguments(sketch, x) for x in sequence))
+    ways = _arrangements(sketch)
+    steps = (x if x is None else _arguments(sketch, x, ways) for x in sequence)
+    return Case(graph, options, tuple(steps))
+
+
+def _is_large(graph: Graph) -> bool:
+    """And yet not so large that checking it would take minutes."""
+    tensors = [x.shape for x in graph.bounds.values() if isinstance(x, Meta)]
+    nodes = [x for x in graph.nodes if x.op in OPS and x.op != "cumsum"]
+    work = sum(math.prod(graph.bounds[x.output].shape) * x.terms(graph.bounds) for x in nodes)
+    longest = max(max(x, default=0) for x in tensors)
+    return (longest >= 1000 or max(map(math.prod, tensors)) >= 10_000) and work <= _MAX_WORK
 
 
 def draw_case(
     draw: Callable[..., int],
     ops: Sequence[str] = ALL_OPS,
     focus: Focus | None = None,
+    tier: Tier = Tier(),
     support: Support | None = None,
 ) -> Case:
     sketch = _Within(draw, ops, support, focus) if support else Sketch(draw, frozenset(ops))
     state, layouts = (support.state, support.layouts) if support else (True, True)
     most = min(support.max_nodes - 2, MAX_NODES - 6) if support else MAX_NODES - 6
+    # Each node of a release build needs a pipeline of its own.
+    most = -1 if tier.large else min(most, 0) if tier.release else most
     choices = weighted(tuple(ops))
     # Where a backend picks the layouts, what counts is how varied the earlier ops are.
     more = _one_more_op(sketch, choices if layouts else ops)
@@ -186,13 +223,17 @@ def draw_case(
     sketch.is_last = True
     op = focus.op if focus and sketch.chance(99) else sketch.pick(choices)
     dtype = focus.dtype if focus and op == focus.op else sketch.dtype(OPS[op].dtypes)
-    result = GROWERS[op](sketch, op, dtype)
+    result = (grow_large if tier.large else GROWERS[op])(sketch, op, dtype)
     if focus and op == focus.op and layouts:
         sketch.placements[result.name] = Placement(focus.storage, focus.packed_dim)
-    case = _finish(sketch, state, layouts)
+    if tier.large and sketch.chance(25):
+        draw(more)
+    case = _finish(sketch, state, layouts, tier)
     if isinstance(sketch, _Within) and not sketch.suits(case.graph):
         reject()
+    if tier.large and not _is_large(case.graph):
+        reject()
     is_short = 2 * len(sketch.nodes) <= MAX_NODES
-    if not support and is_short and sketch.chance(3):
+    if not (support or tier.large) and is_short and sketch.chance(3):
         return doubled(case, sketch.pick((0, 0, 1)))
     return case

@@ -34,6 +34,8 @@ from texeltwin.reference.protocol import (
 )
 from texeltwin.reference.strides import arranged, arrangement
 
+# A run on an input of this many elements may take long on a CPU.
+_HUGE = 2**20
 Build = Callable[[Graph, Options], Program]
 
 
@@ -88,7 +90,7 @@ class Subject:
     def __init__(self, build: Build, graph: Graph, options: Options) -> None:
         self._graph, copy = graph, _copied(graph)
         self._lent = _stored(copy)
-        with _calling(Work.COMPILING):
+        with _calling(Work.SLOW):
             self._program = program = build(copy, options)
             self._watched = program if isinstance(program, Observable) else None
             self.repeatable = bool(self._watched and self._watched.repeatable)
@@ -104,7 +106,8 @@ class Subject:
         shapes = tuple([x if isinstance(x, int) else x.shape for x in arguments])
         is_new = shapes not in self._shapes
         self._shapes.add(shapes)
-        return Work.COMPILING if is_new else Work.RUNNING
+        is_huge = any(np.size(x) >= _HUGE for x in arguments)
+        return Work.SLOW if is_new or is_huge else Work.RUNNING
 
     def _lend(self, arguments: Arguments) -> list[Array | int]:
         return [x if isinstance(x, int) else arranged(x, arrangement(x)) for x in arguments]
@@ -120,9 +123,9 @@ class Subject:
                 raise FoundError(Finding("wrong shape", message))
         outputs = [np.array(x) for x in given]
         inputs = {x.name: a for x, a in zip(self._graph.inputs, lent) if not isinstance(a, int)}
-        for x, original in zip(self._graph.inputs, arguments):
-            if x.name in inputs and not same_bits(inputs[x.name], np.asarray(original)):
-                raise _not_owned(f"it overwrote the caller's input {x.name}")
+        for name, original in zip((x.name for x in self._graph.inputs), arguments):
+            if name in inputs and not same_bits(inputs[name], np.asarray(original)):
+                raise _not_owned(f"it overwrote the caller's input {name}")
         if not may_alias:
             self._check_owned([x for x in given if isinstance(x, np.ndarray)], inputs)
         return outputs

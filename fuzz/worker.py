@@ -28,8 +28,8 @@ from texeltwin.reference.protocol import Backend
 
 # For one call into the backend.
 TIMEOUT = 30.0
-# A mobile driver can take half a minute over one pipeline, so compiling gets this many timeouts.
-_COMPILING_TIMEOUTS = 10
+# A mobile driver can take half a minute over one pipeline, so slow work gets this many timeouts.
+_SLOW_TIMEOUTS = 10
 _JUDGING_SECONDS = 3600.0
 _START_TIMEOUT = 120.0
 # A runtime may keep every pipeline that it has compiled, which takes gigabytes by then.
@@ -64,7 +64,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._control: Connection | None = None
         self._nodes = self._asked = 0
-        self._patience = _COMPILING_TIMEOUTS
+        self._patience = _SLOW_TIMEOUTS
         self.description, self.support = self._start()
 
     def _start(self) -> Any:
@@ -110,7 +110,7 @@ class Worker:
                 if taken > _JUDGING_SECONDS:
                     self.kill()
                     raise OracleError(f"the reference gave no answer within {taken:.0f} s")
-            elif taken > (limit := timeout * (self._patience if work == Work.COMPILING else 1)):
+            elif taken > (limit := timeout * (self._patience if work == Work.SLOW else 1)):
                 self._patience = 1  # It does hang, and shrinking the case will make it hang again.
                 return Finding("hung", f"no answer within {limit:g} s")
         return None

@@ -11,6 +11,7 @@ from texeltwin.backends.support import Support, support_of
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.sketch import Sketch
 from texeltwin.fuzz.strategies import ALL_OPS, draw_case
+from texeltwin.fuzz.tiers import Tier
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.graph import Graph
@@ -60,7 +61,7 @@ def resizes(layout: Layout, max_steps: int = 4) -> st.SearchStrategy[list[Layout
 
 
 def cases(
-    backend: str | Backend | None = None, ops: Sequence[str] = ALL_OPS
+    backend: str | Backend | None = None, ops: Sequence[str] = ALL_OPS, large: bool = False
 ) -> st.SearchStrategy[Case]:
     """Graphs, each with data for a sequence of runs at changing shapes, that suit the backend."""
     ops = tuple(Support(ops).ops)  # Validates them.
@@ -69,7 +70,7 @@ def cases(
 
     @st.composite
     def case(draw: st.DrawFn) -> Case:
-        return _Drawn(**vars(draw_case(draw, usable, support=support)))
+        return _Drawn(**vars(draw_case(draw, usable, None, Tier(large), support=support)))
 
     return case()
 

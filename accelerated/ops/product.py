@@ -15,7 +15,7 @@ _FACTORS = {"x", "other", "weight"}
 
 
 def _room(limits: Limits, specialized: bool) -> int:
-    """The bytes of shared memory for a tile. A generic kernel leaves some to the check for races."""
+    """Bytes of shared memory for a tile. A generic kernel leaves some to the check for races."""
     return limits.shared_bytes - (0 if specialized else SHADOW_BYTES)
 
 

@@ -3,11 +3,12 @@ import numpy as np
 from texeltwin.fuzz.data import Random
 from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
 from texeltwin.reference.dtypes import Array, Shape
+from texeltwin.reference.layout import MAX_RANK
 
 
 @grows("attention", weight=4)
 def attention(sketch: Sketch, op: str, dtype: str) -> Value:
-    q = sketch.tensor(dtype, range(2, 5), kind="signed")
+    q = sketch.tensor(dtype, range(2, MAX_RANK + 1), kind="signed")
     *batch, queries, depth = q.dims
     count = sketch.size(40 if q.numel < 200 else 9)
     shared = sketch.broadcasting(batch)

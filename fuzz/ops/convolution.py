@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-from texeltwin.fuzz.ops.matrix import draws_wide, with_followers
+from texeltwin.fuzz.ops.matrix import draws_wide, sliced_or_padded, with_followers
 from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
 from texeltwin.reference.ops.convolution import span
 
@@ -46,6 +46,7 @@ def convolution(sketch: Sketch, op: str, dtype: str) -> Value:
         x = sketch.in_buffer(sketch.source(dims, dtype), 2)
     else:
         x = sketch.tensor(dtype, sketch.pick(((4,), (4,), (4,), (3,))), least=1, fixed=[1])
+        x = sliced_or_padded(sketch, x, range(1, x.rank))
     channels, method = x.dims[1][0], sketch.pick(_METHODS)
     transposed, pixels = method == "transposed", x.numel // channels
     groups = channels if "depthwise" in method else 1

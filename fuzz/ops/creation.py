@@ -4,7 +4,7 @@ from texeltwin.reference.dtypes import FLOATS
 
 @grows("full")
 def full(sketch: Sketch, op: str, dtype: str) -> Value:
-    dims = sketch.sizes(sketch.integer(0, 4))
+    dims = sketch.sizes(sketch.rank())
     shape = tuple(sketch.symbol(size) if i == 0 else size[0] for i, size in enumerate(dims))
     return sketch.node(op, sketch.number(dtype), shape=shape, dtype=dtype)
 

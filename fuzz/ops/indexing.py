@@ -4,11 +4,25 @@ from texeltwin.fuzz.data import Random
 from texeltwin.fuzz.ops.movement import HAS_DIMS, any_dim
 from texeltwin.fuzz.sketch import Size, Sketch, Value, grows
 from texeltwin.reference.dtypes import Array, Shape
+from texeltwin.reference.layout import MAX_RANK
 from texeltwin.reference.ops.indexing import INDEX_DTYPES
+
+
+def _computed(sketch: Sketch, dims: Sequence[Size], size: Size) -> Value | None:
+    """Places that another node works out, as a model's are."""
+    if sketch.chance(50) and sketch.allows("remainder"):
+        x = sketch.shaped(dims, sketch.pick(INDEX_DTYPES), "wide", constant=0)
+        return sketch.node("remainder", x, min(size))
+    if len(dims) < MAX_RANK and sketch.allows("argmax"):
+        x = sketch.source([*dims, tuple(min(n, 5) for n in size)], "float32", "signed")
+        return sketch.node("argmax", x, dim=len(dims), keepdim=False)
+    return None
 
 
 def _indices(sketch: Sketch, dims: Sequence[Size], size: Size, wrap: bool = False) -> Value:
     """Places in a dim of `size`. Now and then one is just outside, which must be an error."""
+    if sketch.chance(20) and (computed := _computed(sketch, dims, size)):
+        return computed
     dtype, stray = sketch.pick(INDEX_DTYPES), sketch.chance(6)
 
     def filler(rng: Random, shape: Shape, scenario: int) -> Array:
@@ -25,10 +39,11 @@ def _indices(sketch: Sketch, dims: Sequence[Size], size: Size, wrap: bool = Fals
 
 @grows("index_select", weight=3)
 def index_select(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, range(1, 7), least=1)
+    x = sketch.tensor(dtype, HAS_DIMS, least=1)
     dim, wrap = any_dim(sketch, x), sketch.chance(50)
     most = 9 if x.numel < 100 * x.dims[dim][0] else 2
-    dims = [sketch.size(most) for _ in range(sketch.pick((1, 1, 1, 0, 2)))]
+    rank = min(sketch.pick((1, 1, 1, 1, 0, 2, 2, 3)), MAX_RANK + 1 - x.rank)
+    dims = [sketch.size(most if i < 2 else 2) for i in range(rank)]
     return sketch.node(op, x, _indices(sketch, dims, x.dims[dim], wrap), dim=dim, wrap=wrap)
 
 

@@ -1,9 +1,12 @@
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from texeltwin.accelerated.fusion import ACTIVATIONS
 from texeltwin.fuzz.ops.normalization import add_batch_norm
-from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
+from texeltwin.fuzz.ops.quantized import quantized_matrix
+from texeltwin.fuzz.sketch import MODERATE, Size, Sketch, Value, grows
 from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.layout import MAX_RANK
 from texeltwin.reference.ops.elementwise import ARITIES
 
 # Each that our twin fuses, and clamp twice, since it has operands.
@@ -43,6 +46,34 @@ def with_followers(sketch: Sketch, x: Value, normalizable: bool = False) -> Valu
     )
 
 
+def sliced_or_padded(sketch: Sketch, x: Value, dims: Sequence[int]) -> Value:
+    """Now and then, a slice or uneven pad of x, which backends like to fold into a product."""
+    if not sketch.chance(12):
+        return x
+    dim = sketch.pick(dims) % x.rank
+    if sketch.chance(50) and x.least[dim] > 1 and sketch.allows("slice"):
+        return sketch.view("slice", x, dim=dim, start=1, end=None, step=sketch.pick((1, 1, 2)))
+    if not sketch.allows("constant_pad_nd"):
+        return x
+    before, after = (
+        tuple(n * (i == dim) for i in range(x.rank)) for n in sketch.shuffled((0, 1, 2))[:2]
+    )
+    return sketch.node("constant_pad_nd", x, sketch.pick((0, 0, 1)), before=before, after=after)
+
+
+def weight(sketch: Sketch, dims: Sequence[Size], dtype: str, constant: float) -> Value:
+    """A right-hand matrix, which may be stored transposed as a linear layer's is, or quantized."""
+    if len(dims) != 2 or not sketch.allows("permute", 3) or not sketch.chance(30):
+        return sketch.shaped(dims, dtype, MODERATE, constant)
+    depth, columns = dims
+    can_quantize = dtype in FLOATS and len(set(depth)) == 1 and math.prod(depth) > 0
+    if can_quantize and sketch.allows("dequantize", 4) and sketch.chance(40):
+        stored = quantized_matrix(sketch, columns, depth[0], dtype)
+    else:
+        stored = sketch.source([columns, depth], dtype, MODERATE, constant=90)
+    return sketch.view("permute", stored, dims=(1, 0))
+
+
 def draws_wide(sketch: Sketch, dtype: str) -> bool:
     """Whether to suit kernels that load eight halves at once, which chance seldom would."""
     return dtype == "float16" and sketch.chance(15)
@@ -54,7 +85,7 @@ def matmul(sketch: Sketch, op: str, dtype: str) -> Value:
         dims = [sketch.size(3), sketch.size(20), sketch.eights(72)][sketch.integer(0, 1) :]
         x, columns = sketch.in_buffer(sketch.source(dims, dtype), 0), sketch.eights(40)
     else:
-        x = sketch.tensor(dtype, range(2, 6))
+        x = sliced_or_padded(sketch, sketch.tensor(dtype, range(2, MAX_RANK + 1)), (-1, -2))
         length = x.dims[-1][0]
         columns = sketch.size(max(3000 * length // max(x.numel, 1), 2) if length < 40 else 24)
     *batch, rows, depth = x.dims
@@ -65,7 +96,7 @@ def matmul(sketch: Sketch, op: str, dtype: str) -> Value:
     )
     if not batch and sketch.chance(10):
         batch = other_batch = [sketch.size(3)]
-    other = sketch.shaped([*other_batch, depth, columns], dtype, MODERATE, constant=50)
+    other = weight(sketch, [*other_batch, depth, columns], dtype, constant=50)
     if wide:
         sketch.in_buffer(other, 0)
     bias = None
@@ -75,5 +106,7 @@ def matmul(sketch: Sketch, op: str, dtype: str) -> Value:
             dtype,
             constant=70,
         )
+        if dtype in FLOATS and sketch.allows("mul") and sketch.chance(15):
+            bias = sketch.node("mul", bias, sketch.pick((0.5, -2.0, 0.3)))  # addmm's beta.
     alpha = sketch.pick((1, 1, 1, 1, 0.5, -2.0, 0.3)) if dtype in FLOATS else 1
     return with_followers(sketch, sketch.tuned(op, x, other, bias, alpha=alpha))

@@ -13,6 +13,8 @@ def any_dim(sketch: Sketch, x: Value) -> int:
 
 
 def some_dims(sketch: Sketch, x: Value) -> tuple[int, ...]:
+    if not x.rank or sketch.chance(2):
+        return ()
     first = any_dim(sketch, x)
     return tuple(dim for dim in range(x.rank) if dim == first or sketch.chance(25))
 
@@ -28,7 +30,7 @@ def reshape(sketch: Sketch, op: str, dtype: str) -> Value:
     x = sketch.tensor(dtype, least=1)
     counts = [math.prod(sizes) for sizes in zip(*x.dims)] or [1]
     shared, shape = math.gcd(*counts), []
-    for _ in range(sketch.pick((1, 0, 2, 3, 1, 2, 4))):
+    for _ in range(sketch.pick((1, 0, 2, 3, 1, 2, 3, 1, 2, 4, 4, 5, 6, 7))):
         shape.append(sketch.pick([n for n in range(1, min(shared, 64) + 1) if shared % n == 0]))
         shared //= shape[-1]
     shape.insert(sketch.integer(0, len(shape)), -1)
@@ -63,13 +65,13 @@ def select(sketch: Sketch, op: str, dtype: str) -> Value:
 
 @grows("expand")
 def expand(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, range(MAX_RANK))
+    x = sketch.tensor(dtype)
     ones = [dim for dim, size in enumerate(x.dims) if set(size) == {1}]
     size = sketch.symbol(sketch.size(5))
     shape: list[Any] = [-1] * x.rank
     if ones and sketch.chance(80):
         shape[sketch.pick(ones)] = size
-    else:
+    elif x.rank < MAX_RANK:
         shape.insert(0, size)
     return sketch.view(op, x, shape=tuple(shape))
 
@@ -117,7 +119,7 @@ def slice_scatter(sketch: Sketch, op: str, dtype: str) -> Value:
 
 @grows("flip", weight=2)
 def flip(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, HAS_DIMS)
+    x = sketch.tensor(dtype)
     return sketch.view(op, x, dims=some_dims(sketch, x))
 
 
@@ -150,7 +152,7 @@ def cat(sketch: Sketch, op: str, dtype: str) -> Value:
 
 @grows("constant_pad_nd", weight=2)
 def constant_pad_nd(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, HAS_DIMS)
+    x = sketch.tensor(dtype)
     before, after = [0] * x.rank, [0] * x.rank
     for dim in some_dims(sketch, x)[-2:]:
         before[dim] = max(sketch.pick((0, 1, 2, 4, -1, -2)), -x.least[dim])

@@ -27,4 +27,4 @@ def add_batch_norm(sketch: Sketch, x: Value, constant: float) -> Value:
 
 @grows("batch_norm", weight=2)
 def batch_norm(sketch: Sketch, op: str, dtype: str) -> Value:
-    return add_batch_norm(sketch, sketch.tensor(dtype, range(2, 6)), constant=70)
+    return add_batch_norm(sketch, sketch.tensor(dtype, HAS_DIMS[1:]), constant=70)

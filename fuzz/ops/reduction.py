@@ -4,7 +4,7 @@ from texeltwin.fuzz.sketch import Sketch, Value, grows
 
 @grows("sum", "mean", "amax", "amin", "var", weight=2)
 def reduction(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, HAS_DIMS, least=op in ("amax", "amin"))
+    x = sketch.tensor(dtype, least=op in ("amax", "amin"))
     extra = {"correction": sketch.pick((1, 0, 2))} if op == "var" else {}
     return sketch.tuned(op, x, dims=some_dims(sketch, x), keepdim=sketch.chance(50), **extra)
 

@@ -8,7 +8,7 @@ from texeltwin.reference.ops.sampling import GRID_MODES, GRID_PADDINGS
 
 @grows("upsample_nearest2d", "upsample_bilinear2d", weight=2)
 def upsample(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, (4,), least=1)
+    x = sketch.tensor(dtype, (3, 4), least=1)
     size: list[Any] = []
     scales = []
     for own in x.dims[-2:]:

@@ -12,6 +12,9 @@ from texeltwin.fuzz.gate import Grade, Outcome
 from texeltwin.fuzz.results import Results, replay_command
 from texeltwin.reference.files import write_atomically
 
+# The JSON has them all.
+_MAX_REASONS = 12
+
 
 def _described(results: Results, cause: str) -> str:
     saved = results.findings[cause]
@@ -33,13 +36,20 @@ def _facts(results: Results) -> list[str]:
     tally, total = results.tally, len(combinations(results.campaign.ops))
     counts = f"{tally.graphs} graphs, {tally.nodes} nodes and {tally.executions} runs"
     facts = [f"{counts} in {results.seconds:.1f} s, with seed {results.campaign.seed}"]
+    facts.append(f"{tally.large} of the graphs were large, and long sums had {tally.probes} probes")
     if tally.unsupported:
-        facts.append(f"{tally.unsupported} more graphs were not supported")
-    unjudged = tally.unjudged / max(tally.elements, 1)
-    facts.append(f"{tally.elements} elements compared, {unjudged:.2%} unjudged")
+        facts.append(f"{tally.unsupported} more graphs were declined")
+        reasons = tally.declined.most_common(_MAX_REASONS)
+        facts += [f"  {count} of them: {reason}" for reason, count in reasons]
+    facts.append(tally.worth)
     if any(name.startswith("shader") for name in tally.coverage):
         reached = total - len(results.unreached())
         facts.append(f"{reached} of {total} combinations of op, dtype, storage and packing reached")
+    if tally.release:
+        ops = {x.split()[1] for x in tally.release_coverage if x.startswith("op ")}
+        facts.append(
+            f"{tally.release} release builds reached {len(ops)} of {len(results.campaign.ops)} ops"
+        )
     if results.lost:
         facts.append(f"workers were lost on {', '.join(results.lost)}")
     known = f", {len(results.known)} known" * bool(results.known)

@@ -82,10 +82,12 @@ def _parse_shard(text: str, settings: "Settings") -> tuple[int, int]:
 def _campaign(settings: "Settings", shard: str | None) -> "Campaign":
     from texeltwin.fuzz.batches import Campaign
     from texeltwin.fuzz.strategies import ALL_OPS
+    from texeltwin.fuzz.tiers import SIZES
     from texeltwin.reference.errors import require
 
     seconds, examples = settings.seconds, settings.examples
     require(seconds is None or seconds > 0, "--seconds must be above 0")
+    require(settings.sizes in SIZES, f"--sizes must be one of {', '.join(SIZES)}")
     return Campaign(
         seed=secrets.randbelow(2**31) if settings.seed is None else settings.seed,
         seconds=DEFAULT_SECONDS if seconds is None and examples is None else seconds,
@@ -97,6 +99,7 @@ def _campaign(settings: "Settings", shard: str | None) -> "Campaign":
         max_findings=settings.max_findings,
         shard=(1, 1) if shard is None else _parse_shard(shard, settings),
         known=settings.known_failures,
+        sizes=settings.sizes,
     )
 
 
@@ -123,6 +126,9 @@ def fuzz(
     ops: Annotated[
         str | None, typer.Option(help="Only these ops, such as convolution,add.")
     ] = None,
+    sizes: Annotated[
+        str, typer.Option(help="Which tier of cases to draw: small, large or all.")
+    ] = "all",
     workers: Annotated[
         str | None,
         typer.Option(
@@ -171,6 +177,7 @@ def fuzz(
         context,
         seed=seed,
         ops=ops,
+        sizes=sizes.strip().lower(),
         backend=backend,
         device=device,
         shaders=shaders,
@@ -196,7 +203,9 @@ def fuzz(
         with progress.live:
             campaign.run(results, gateways, progress)
         results.finish()
-        require(results.tally.graphs or results.interrupted, "no graph was checked")
+        if not (results.findings or results.interrupted):
+            require(results.tally.graphs, "no graph was checked")
+            require(not results.tally.is_empty, "no element could be judged")
     except Exception as error:
         results.error = str(error) or repr(error)
         raise

@@ -21,6 +21,7 @@ from texeltwin.cli.common import (
 )
 
 if TYPE_CHECKING:
+    from texeltwin.fuzz.findings import Tally
     from texeltwin.fuzz.gate import Outcome
 
 
@@ -35,6 +36,15 @@ def _case_files(paths: list[Path]) -> list[Path]:
             files.setdefault(file.resolve(), file)
     require(files, f"no {SUFFIX} files in {', '.join(map(str, paths))}")
     return list(files.values())
+
+
+def _total(outcomes: list["Outcome"]) -> "Tally":
+    from texeltwin.fuzz.findings import Tally
+
+    total = Tally()
+    for outcome in outcomes:
+        total += outcome.tally
+    return total
 
 
 def _plain(outcomes: list["Outcome"]) -> dict[str, Any]:
@@ -53,6 +63,7 @@ def _plain(outcomes: list["Outcome"]) -> dict[str, Any]:
         "known": details(Grade.KNOWN),
         "fixed": list(details(Grade.FIXED)),
         "not_run": details(Grade.NOT_RUN),
+        **{x: getattr(_total(outcomes), x) for x in ("elements", "weak", "unjudged")},
     }
 
 
@@ -95,16 +106,19 @@ def replay(
                 outcomes.append(outcome := replay_case(file, worker, settings))
                 is_good = outcome.grade in (Grade.PASSED, Grade.KNOWN)
                 line = f"{outcome.grade if is_good else outcome.grade.upper()} {file}"
+                if outcome.tally.weak or outcome.tally.unjudged:
+                    line += f": {outcome.tally.worth}"
                 print(line + f"\n  {outcome.detail}" * bool(outcome.detail), flush=True)
     except BaseException as error:  # The reports of a gate that could not run must not look clean.
         why = str(error) or "interrupted"
         outcomes += [Outcome(str(file), Grade.NOT_RUN, why) for file in files[len(outcomes) :]]
         raise
     finally:
-        print(counts := counted(outcomes))
+        facts = [_total(outcomes).worth, counted(outcomes)]
+        print(*facts, sep="\n")
         plain = _plain(outcomes)
         write_json(json, {"devices": devices, **plain})
-        summary = Summary("replay", devices, [counts], outcomes, time.monotonic() - start)
+        summary = Summary("replay", devices, facts, outcomes, time.monotonic() - start)
         summary.write(junit, markdown)
     require(not plain["not_run"], "\n".join(plain["not_run"].values()))
     raise typer.Exit(Status.FINDINGS if plain["findings"] or plain["fixed"] else Status.CLEAN)

@@ -72,6 +72,7 @@ def campaign_page(results: Results) -> str:
         tally=results.tally,
         devices=results.devices,
         finished=not (results.error or results.interrupted),
+        doubts=(),
         entries=entries,
         ops=op_rows(results.tally, campaign.ops),
     )
@@ -97,6 +98,7 @@ def check_page(report: Report, model: str, target: Target, timeout: float) -> st
         tally=report.tally,
         devices=[report.device],
         finished=True,
+        doubts=report.doubts,
         entries=entries,
         rows=_worst(report.rows.values(), lambda x: (not x.ok, x.share or 0)),
         drift=_worst(report.drift.values(), lambda x: (bool(x.overflows), x.error)),

@@ -1,0 +1,28 @@
+"""Which of a campaign's cases are large, and which are built as `tt.compile` would build them."""
+
+from typing import NamedTuple
+
+SIZES = ("all", "small", "large")
+# Of this many cases, one is large and one is a small release build. Each costs as much as about
+# twenty ordinary ones, so together they take about a third of the time.
+_PERIOD = 61
+
+
+class Tier(NamedTuple):
+    large: bool = False
+    # Every kernel is specialized, the backend chooses its own tiles, and nothing is poisoned.
+    release: bool = False
+
+
+def tier_of(number: int, sizes: str) -> tuple[Tier, int]:
+    """A case's tier, and how many of that tier come before it.
+
+    It depends on the number alone, so that a seed repeats. The period is prime, so that workers and
+    shards that take every n-th case all get their share.
+    """
+    count, place = (number, _PERIOD - 1) if sizes == "large" else divmod(number, _PERIOD)
+    if sizes != "small" and place == _PERIOD - 1:
+        return Tier(large=True, release=count % 3 == 2), count
+    if sizes != "small" and place == _PERIOD // 2:
+        return Tier(release=True), count
+    return Tier(), number
