@@ -168,9 +168,8 @@ class Runner:
             if time.monotonic() > self._deadline:
                 return
             rng = random.Random(f"{self._campaign.seed} case {number}")
-            tier, count = tier_of(number, self._campaign.sizes)
-            if is_black_box(self._campaign.target):  # It has only one kind of build.
-                tier = tier._replace(release=False)
+            has_release = not is_black_box(self._campaign.target)
+            tier, count = tier_of(number, self._campaign.sizes, has_release)
             lap, turn = divmod(count if any(tier) else number, self._lap_lengths[any(tier)])
             focus = (self._rare_lap(lap, tier.large) if any(tier) else self._lap(lap))[turn]
             if drawn := self._drawer.fresh(rng, focus, tier):

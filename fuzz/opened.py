@@ -16,11 +16,14 @@ from texeltwin.reference.protocol import Arguments, Options
 
 
 def opened(graph: Graph) -> Graph:
-    """Its own outputs come first. Moves are left out: they add no error, and can be large."""
-    computed = (x.output for x in graph.nodes if x.op in OPS and not OPS[x.op].moves)
-    return replace(
-        graph, outputs=(*graph.outputs, *(x for x in computed if x not in graph.outputs))
-    )
+    """Its own outputs come first. Views of weights are left out, since they can be large."""
+    weights, shown = set(graph.constants), dict.fromkeys(graph.outputs)
+    for node in (x for x in graph.nodes if x.op in OPS):
+        if OPS[node.op].moves and weights.issuperset(node.needs):
+            weights.add(node.output)
+        else:
+            shown.setdefault(node.output)
+    return replace(graph, outputs=(*graph.outputs, *list(shown)[len(set(graph.outputs)) :]))
 
 
 def _as_read(got: Array, expected: Estimate, dtype: str) -> Estimate:

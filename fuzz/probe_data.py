@@ -16,8 +16,8 @@ from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.estimate import FINEST_GRID
 from texeltwin.reference.layout import ceil_div
 
-# How many terms of a sparse sum are not zero.
-_TERMS = 16
+# How many terms of a sparse sum are spread over it, and how many make up a cluster.
+_TERMS, _CLUSTER = 12, 6
 # With sparse terms this large, their mean is not subnormal in fp16, and their squares overflow it.
 _LOUD = 512
 # A score this far below the peak gives a weight of exactly zero, in float64 too.
@@ -38,6 +38,12 @@ class Site(NamedTuple):
 
     def shape(self, operand: int) -> Shape:
         return self.shapes[operand] or ()
+
+    @property
+    def dims(self) -> Sequence[int]:
+        """Those that it combines, if they are whole dims of its first operand."""
+        named = (self.attrs["dim"],) if "dim" in self.attrs else self.attrs.get("dims", ())
+        return range(-self.attrs["rank"], 0) if "rank" in self.attrs else named
 
     @property
     def rounds(self) -> range:
@@ -78,12 +84,19 @@ def _by_rows(shape: Shape, dims: Sequence[int], make: Callable[[int, int], Array
 
 
 def _few(rng: Random, shape: Shape, dims: Sequence[int], count: int = _TERMS) -> Array:
-    """A mask of `count` places in each row, evenly spread. Of several, two are the row's ends."""
+    """A mask of a few places in each row: `count` evenly spread, of which two are the row's ends.
+
+    More lie side by side, and a power of two apart, so that some meet in one invocation's sum
+    whichever way a kernel shares out the row.
+    """
 
     def make(rows: int, length: int) -> Array:
         places = ((np.arange(count) + rng.random((rows, count))) * length / count).astype(int)
         if count > 1:
             places[:, 0], places[:, -1] = 0, length - 1
+            stride = 1 << max(length // _CLUSTER, 1).bit_length() - 1
+            clusters = (places[:, 1:2] + np.arange(_CLUSTER) * step for step in (1, stride))
+            places = np.concatenate([places, *clusters], 1) % length
         mask = np.zeros((rows, length), bool)
         np.put_along_axis(mask, places, True, 1)
         return mask
@@ -126,22 +139,24 @@ def _matmul(site: Site, rng: Random) -> Iterator[Probe]:
 
 
 def _scattered(site: Site, rng: Random) -> Array:
-    """About `_TERMS` in any window."""
-    shape = site.shape(0)
-    return np.asarray(
-        (rng.random(shape, np.float32) < _TERMS / site.terms) * _full_precision(rng, shape)
-    )
+    """A mask of a few places in any window."""
+    return rng.random(site.shape(0), np.float32) < 2 * _TERMS / site.terms
 
 
 @_probes("convolution")
 def _convolution(site: Site, rng: Random) -> Iterator[Probe]:
-    yield from (("a few nonzero terms", {0: _scattered(site, rng)}) for _ in site.rounds)
+    for _ in site.rounds:
+        sparse = _scattered(site, rng) * _full_precision(rng, site.shape(0))
+        yield "a few nonzero terms", {0: sparse}
     yield from _whole_products(site, rng)
 
 
 @_probes("sum", "mean", "cumsum", "avg_pool2d", "adaptive_avg_pool2d")
 def _sum(site: Site, rng: Random) -> Iterator[Probe]:
-    yield from (("a few nonzero terms", {0: _LOUD * _scattered(site, rng)}) for _ in site.rounds)
+    shape = site.shape(0)
+    for _ in site.rounds:
+        mask = _few(rng, shape, site.dims) if site.dims else _scattered(site, rng)
+        yield "a few nonzero terms", {0: _LOUD * mask * _full_precision(rng, shape)}
     yield "whole numbers", {0: _signs(rng, site.shape(0))}
     yield "ones", {0: np.ones(site.shape(0), np.float32)}
 
@@ -149,7 +164,7 @@ def _sum(site: Site, rng: Random) -> Iterator[Probe]:
 @_probes("amax", "amin", "argmax", "argmin")
 def _extreme(site: Site, rng: Random) -> Iterator[Probe]:
     """Its bound is sharp, but real data seldom has its extreme where a kernel stops short."""
-    shape, dims = site.shape(0), site.attrs.get("dims") or [site.attrs["dim"]]
+    shape, dims = site.shape(0), site.dims
     ramp = _by_rows(shape, dims, lambda rows, n: np.tile(np.arange(n) - n / 2, (rows, 1)))
     for sign in (1, -1):
         ends = np.where(np.abs(ramp + 0.5) > site.terms / 2 - 1, sign * np.sign(ramp + 0.5), 0)
@@ -158,8 +173,7 @@ def _extreme(site: Site, rng: Random) -> Iterator[Probe]:
 
 @_probes("var", "layer_norm", "rms_norm")
 def _norm(site: Site, rng: Random) -> Iterator[Probe]:
-    shape = site.shape(0)
-    dims = site.attrs.get("dims") or range(-site.attrs["rank"], 0)
+    shape, dims = site.shape(0), site.dims
     for count in (2 * _TERMS, 1):
         sparse = _few(rng, shape, dims, count) * _full_precision(rng, shape)
         yield "a few nonzero terms", {0: _LOUD * sparse}

@@ -156,7 +156,22 @@ def _smaller_tensors(case: Case, tried: Container[object]) -> Iterator[tuple[obj
         parts = ((0, 1), (0, half), (half, length), *closer, (0, length - 1), (1, length))
         for part in dict.fromkeys(parts):
             if (attempt := (dims, length, part)) not in tried:
-                yield attempt, with_tensors(case, functools.partial(_part, dims, slice(*part)))
+                smaller = with_tensors(case, functools.partial(_part, dims, slice(*part)))
+                if not _is_valid(smaller):
+                    smaller = _with_attrs(smaller, length, part[1] - part[0])
+                yield attempt, smaller
+
+
+def _with_attrs(case: Case, old: int, new: int) -> Case:
+    """An attribute that equals a size, as `groups` or a `shape` may, has to follow it."""
+
+    def changed(x: Any) -> Any:
+        return tuple(map(changed, x)) if isinstance(x, tuple) else new if x == old else x
+
+    nodes = (
+        replace(x, attrs={k: changed(a) for k, a in x.attrs.items()}) for x in case.graph.nodes
+    )
+    return replace(case, graph=replace(case.graph, nodes=tuple(nodes)))
 
 
 def _part(dims: Container[tuple[str, int]], part: slice, name: str, x: Array) -> Array:

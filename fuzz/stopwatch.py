@@ -16,6 +16,7 @@ SIZE = _RECORD.size
 
 
 class Work(IntEnum):
+    # Or waiting for a request.
     RUNNING = 0
     # A build, its first run at some shapes, since many drivers compile only then, or a huge run.
     SLOW = 1
@@ -39,9 +40,9 @@ def read(file: int) -> tuple[float, Work]:
 
 @contextlib.contextmanager
 def timed(work: Work) -> Iterator[None]:
-    """Around each call into the backend."""
+    _, outer = _RECORD.unpack(_memory)
     _memory[:] = _RECORD.pack(time.monotonic(), work)
     try:
         yield
     finally:
-        _memory[:] = _RECORD.pack(time.monotonic(), Work.JUDGING)
+        _memory[:] = _RECORD.pack(time.monotonic(), outer)

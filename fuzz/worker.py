@@ -228,7 +228,10 @@ def serve(answer: Callable[[Any, Backend, Connection], object]) -> None:
     def answer_all(pipe: Connection) -> None:
         with _reporting(pipe):
             while True:
-                pipe.send(answer(pipe.recv(), backend, pipe))
+                request = pipe.recv()
+                with stopwatch.timed(Work.JUDGING):
+                    result = answer(request, backend, pipe)
+                pipe.send(result)
 
     pipe = Connection(int(sys.argv[1]))
     stopwatch.share(int(sys.argv[2]))
@@ -236,8 +239,7 @@ def serve(answer: Callable[[Any, Backend, Connection], object]) -> None:
     with _reporting(pipe):
         target, paths = pipe.recv()
         sys.path += [x for x in paths if x not in sys.path]  # A user's backend may be on one.
-        with stopwatch.timed(Work.RUNNING):
-            backend = open_backend(target)
+        backend = open_backend(target)
         pipe.send((backend.description, support := support_of(backend)))
         if support and support.forks:
             _in_copies(pipe, answer_all)

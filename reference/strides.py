@@ -18,7 +18,9 @@ def arrangement(x: object) -> Arrangement | None:
     """None for a contiguous array or an integer. Gaps of any number and width count as one."""
     if not isinstance(x, np.ndarray) or x.flags.c_contiguous:
         return None
-    order = sorted(range(x.ndim), key=lambda dim: -abs(x.strides[dim]))
+    order = sorted(
+        range(x.ndim), key=lambda dim: -abs(x.strides[dim]) if x.shape[dim] > 1 else -np.inf
+    )
     dense = x.itemsize
     for dim in reversed(order):
         if x.shape[dim] > 1 and abs(x.strides[dim]) > dense:

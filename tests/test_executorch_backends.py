@@ -18,6 +18,7 @@ from texeltwin.formats.executorch.blob import unwrap
 from texeltwin.formats.executorch.write import is_delegated, to_pte
 from texeltwin.fuzz.bug_report import write_report
 from texeltwin.fuzz.drawing import Drawer
+from texeltwin.fuzz.reduce import with_tensors
 from texeltwin.fuzz.strategies import draw_case
 from texeltwin.reference import Graph, Input, Node
 from texeltwin.reference.inputs import Dim
@@ -31,6 +32,12 @@ def one(op, *numbers):
     return Graph((Input("x", "float32", X.shape),), (Node(op, ("x", *numbers), "y"),), ("y",))
 
 
+def tame(_, x):
+    """These test the module, and not PyTorch's accuracy."""
+    floats = np.random.default_rng(x.size).uniform(0.1, 0.9, x.shape).astype(x.dtype)
+    return floats if x.dtype.kind == "f" else x
+
+
 def test_the_module_that_is_exported_computes_the_graph():
     support = tt.Support(
         dtypes=["float32", "int64", "bool"], state=False, symbols=False, max_nodes=1
@@ -40,13 +47,8 @@ def test_the_module_that_is_exported_computes_the_graph():
     for op in sorted(ops):
         drawer = Drawer([op], partial(draw_case, support=support))
         for _, case in filter(None, (drawer.fresh(rng) for _ in range(4))):
-            # Tame floats, since this tests the module and not PyTorch's accuracy.
-            inputs = [
-                np.random.default_rng(0).uniform(0.1, 0.9, x.shape).astype(x.dtype)
-                if x.dtype.kind == "f"
-                else x
-                for x in case.steps[0]
-            ]
+            case = with_tensors(case, tame)
+            inputs = case.steps[0]
             try:
                 (want, *_) = tt.compile(case.graph, "reference")(*inputs)
                 (got, *_) = GraphModule(case.graph)(*map(torch.tensor, inputs))

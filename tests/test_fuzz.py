@@ -46,7 +46,7 @@ def clean(cases, backend):
     return tally
 
 
-def test_every_op_has_all_its_parts():
+def test_every_op_has_all_its_parts(vulkan):
     assert OPS.keys() == LOWERINGS.keys() == GROWERS.keys()
 
 
@@ -134,15 +134,18 @@ def bound_of(op, *arrays, **attrs):
     return estimate(graph.nodes[0], graph.bounds, dict(zip("ab", map(Estimate.exact, arrays))))
 
 
-def test_whole_numbers_are_judged_bit_for_bit():
-    assert not bound_of("matmul", whole(4, 99), whole(99, 5), alpha=1).error.any()
+def test_whole_numbers_are_judged_to_a_fraction_of_one():
+    assert not bound_of("sum", whole(4, 9999), dims=(1,), keepdim=False).error.any()
+    for depth in (3, 30000):  # A matrix unit may be a little off even on these.
+        error = bound_of("matmul", whole(4, depth) + 4, whole(depth, 5) + 4, alpha=1).error
+        assert 0 < error.min() <= error.max() < 0.4
     assert not bound_of("floor_divide", np.float32([-616]), np.float32([28])).error.any()
     big = bound_of("neg", np.array([2**60 + 1]))
     assert not big.accepts(np.array([-(2**60)])).any()
 
 
 def test_a_sum_is_bounded_by_its_terms_and_not_by_its_result():
-    x = np.float32([[1e6 + 0.5, -1e6, 0.25]])
+    x = np.float32([[1e6 + 0.5, -1e6, 0.3]])
     assert 0.1 < bound_of("sum", x, dims=(1,), keepdim=False).error[0] < 1
 
 

@@ -132,7 +132,11 @@ def _rms_formula(
     x: Estimate, square: Estimate, weight: Estimate | None, rank: int, eps: float
 ) -> Estimate:
     """`square` is the mean of the squares of x."""
-    result = fp32("div", x, fp32("sqrt", fp32("add", square, float(eps))))
+    total, floor = fp32("add", square, float(eps)), eps * (1 - 2 * ULP)
+    # However far off it is, a sum of squares is not negative.
+    excess = np.maximum(floor - (total.value - total.error), 0) / 2
+    excess = np.where(np.isfinite(excess) & (floor > TINY), excess, 0.0)
+    result = fp32("div", x, fp32("sqrt", Estimate(total.value + excess, total.error - excess)))
     # Finite squares that overflow fp32 leave the whole row open.
     overflowed = np.isinf(square.value) & np.isfinite(x.value).all(
         _last(x.value, rank), keepdims=True

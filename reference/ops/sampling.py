@@ -70,7 +70,9 @@ def _bilinear_bound(
     error = _blend_error(x, 1, slack, lambda a: a[..., nearest[0], nearest[1]])
     # The nearest pixel always has weight, so a NaN there is certain.
     certain = np.isnan(x.value) & (x.error == 0)
-    return np.where(certain[..., nearest[0], nearest[1]], 0.0, error)
+    error = np.where(certain[..., nearest[0], nearest[1]], 0.0, error)
+    # A million pixels out, a position in fp32 may be beside other pixels altogether.
+    return unjudged_where(slack >= 1, error)
 
 
 declare("upsample_bilinear2d", FLOATS, resized_shape, upsample_bilinear2d, _bilinear_bound)
