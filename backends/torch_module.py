@@ -49,6 +49,8 @@ def _pool(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _upsample(op: Any) -> Callable[..., Any]:
     def call(x: Tensor, size: Shape, scales: Sequence[float | None], **rest: bool) -> Any:
+        if x.ndim == 3:
+            return call(x[None], size, scales, **rest)[0]
         if not any(scales):
             return op.vec(x, size, *rest.values(), None)
         if all(scales) and size == tuple(int(n * s) for n, s in zip(x.shape[2:], scales)):  # type: ignore[operator]

@@ -1,4 +1,4 @@
-"""A NumPy runtime whose arithmetic can be chosen: in several honest ways, and in many wrong ones."""
+"""A NumPy runtime whose arithmetic can be made honest in several ways, and wrong in many."""
 
 from dataclasses import dataclass, field
 

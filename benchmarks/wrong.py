@@ -9,7 +9,7 @@ import argparse
 import functools
 import sys
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -119,13 +119,14 @@ def unless_opened(backend):
     )
 
 
+@dataclass(frozen=True)
 class Misbehaving(Arithmetic):
-    """`terms` is borrowed for a function of the program's true `run`, its arguments and its history."""
+    # Of the program's true `run`, the arguments, and a list that lasts as long as the program.
+    run: object = None
 
     def compile(self, graph, options):
         program, history = Arithmetic().compile(graph, options), []
-        run = program.run
-        program.run = lambda arguments: self.terms(run, arguments, history)
+        program.run = functools.partial(self.run, program.run, history=history)
         return program
 
 
@@ -204,10 +205,10 @@ WRONG = [
     ("transformer, 24 layers", "all zeros if deep", in_deep_graphs(spoiled("add", np.zeros_like))),
     ("transformer, 24 layers", "TF32 in one layer", in_layer("17.mlp.2", TF32)),
     ("transformer, 24 layers", "TF32 when fused", unless_opened(TF32)),
-    ("transformer, 24 layers", "wrong from its second run", Misbehaving(terms=second_run_off)),
-    ("linear, K 4,096", "its first answer every time", Misbehaving(terms=first_answer_kept)),
-    ("linear, K 4,096", "one output array for every run", Misbehaving(terms=output_reused)),
-    ("linear, K 4,096", "its input overwritten", Misbehaving(terms=input_overwritten)),
+    ("transformer, 24 layers", "wrong from its second run", Misbehaving(run=second_run_off)),
+    ("linear, K 4,096", "its first answer every time", Misbehaving(run=first_answer_kept)),
+    ("linear, K 4,096", "one output array for every run", Misbehaving(run=output_reused)),
+    ("linear, K 4,096", "its input overwritten", Misbehaving(run=input_overwritten)),
 ]
 HONEST = {
     "pairwise sums": Arithmetic(),

@@ -62,18 +62,18 @@ def _has_empty(case: Case) -> bool:
 
 
 def isolated(case: Case, verdict: Verdict, judge: Judge) -> tuple[Case, Verdict]:
-    """The first node that fails alone, or else what the wrong output needs, or else the case.
+    """The first node that fails alone, or else the shortest run of nodes that fails.
 
     Unlike shrinking, this lets the cause change: the output's op is seldom the one at fault.
     """
     case = verdict.case or case
-    if verdict.finding and len(case.graph.nodes) > MAX_NODES and not verdict.finding.shader:
-        case, verdict = narrowed(case, verdict, judge)
-    elif verdict.finding and len(case.graph.nodes) > 1:
+    if verdict.finding and (verdict.finding.covers or 1 < len(case.graph.nodes) <= MAX_NODES):
         for smaller in candidates(case, verdict):
             if size(smaller) < size(case) and (again := judge(smaller)).finding:
                 case, verdict = again.case or smaller, again
                 break
+    if verdict.finding and len(case.graph.nodes) > 1 and not verdict.finding.shader:
+        case, verdict = narrowed(case, verdict, judge)
     return case, _named(case, verdict)
 
 
