@@ -103,6 +103,8 @@ def settings(
     """The parameters and the macros of its kernel."""
     names = ("block_rows", "block_quads", "block_steps", "slices", "handful")
     params = {name: getattr(tile, name) for name in names}
+    if not specialized:
+        params["vectors_in_use"] = tile.shared_bytes // tile.vector_bytes
     macros: dict[str, Any] = {
         "WORKGROUP": tile.workgroup,
         "SHARED_VECTORS": (tile.shared_bytes if specialized else shared_bytes) // tile.vector_bytes,

@@ -135,8 +135,9 @@ def _options(sketch: Sketch, tier: Tier) -> Options:
     if all(x.dtype != "int64" for x in tensors) and sketch.chance(20):
         limits["int64"] = 0
     specialized: tuple[str, ...] = ()
-    if sketch.chance(1.2):
-        specialized = (sketch.pick([x.name for x in sketch.values]),)
+    if sketch.chance(1.2):  # Tuned kernels have the most code that only this form has.
+        names = [x.name for x in sketch.values]
+        specialized = (sketch.pick([*sketch.variants] * len(names) + names),)
     return Options(limits=limits, variants=sketch.variants, specialized=specialized, poison=True)
 
 

@@ -27,6 +27,10 @@ int watch_barrier() {
 }
 
 int watch_shared(const int array, const int index, const int writes) {
+#ifdef SHARED_VECTORS
+  // A generic product has room for any tile, but a specialized one would have only this much.
+  own_hazards |= index < vectors_in_use ? 0 : OVERRUN;
+#endif
   uint element = uint(index + array * 16421);
   uint moment = element / SHADOW_RECORDS << 12 | barriers_passed;
   uint record = moment << 11 | gl_LocalInvocationID.x << 1 | uint(writes);

@@ -10,10 +10,10 @@ from texeltwin.reference.layout import MAX_RANK
 def attention(sketch: Sketch, op: str, dtype: str) -> Value:
     q = sketch.tensor(dtype, range(2, MAX_RANK + 1), kind="signed")
     *batch, queries, depth = q.dims
-    count = sketch.size(40 if q.numel < 200 else 9)
+    count = sketch.size(130 if q.numel < 200 else 17)
     shared = sketch.broadcasting(batch)
     k = sketch.shaped([*shared, count, depth], dtype, MODERATE)
-    v = sketch.source([*shared, count, sketch.size(17)], dtype)
+    v = sketch.source([*shared, count, sketch.size(sketch.pick((17, 40)))], dtype)
 
     def hiding(rng: Random, shape: Shape, _: int) -> Array:
         return np.where(rng.random(shape) < 0.4, -np.inf, rng.integers(-2, 1, shape)).astype(dtype)
