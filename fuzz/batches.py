@@ -30,6 +30,8 @@ from texeltwin.reference.errors import DeviceError
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES, ceil_div
 from texeltwin.reference.ops import OPS
 
+# In the coverage: graphs with layouts that a black box claimed to follow, and did not show.
+UNSEEN_LAYOUTS = "layouts not shown"
 _BATCH_SIZE = 100
 # Each is an item that every worker holds, and that is dealt out even after the time is up.
 _MAX_BATCHES = 1000
@@ -188,6 +190,8 @@ class Runner:
                 self._require_started(verdict)
                 self._tally += verdict.tally.in_tier(recipe.tier)
                 self._next = number + batch.step
+                if case.graph.placements and self._worker.support and not verdict.shows_layouts:
+                    self._tally.coverage[UNSEEN_LAYOUTS] += verdict.tally.graphs
                 if verdict.finding and is_black_box(self._campaign.target):
                     self._found_in_black_box(Suspect(case, verdict, self._judge))
                 elif verdict.finding:

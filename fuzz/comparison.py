@@ -63,7 +63,9 @@ def require_within(
         )
 
 
-def require_form(outputs: Sequence[Array], graph: Graph, metas: Metas) -> None:
+def require_form(
+    outputs: Sequence[Array], graph: Graph, metas: Metas, blame: Callable[[str], Mapping[str, Any]]
+) -> None:
     """The right number of outputs, each of the right dtype and shape."""
     if len(outputs) != len(graph.outputs):
         message = f"{len(outputs)} outputs, not {len(graph.outputs)}"
@@ -73,8 +75,7 @@ def require_form(outputs: Sequence[Array], graph: Graph, metas: Metas) -> None:
         if (got.shape, dtype_of(got)) != (shape, dtype):
             is_dtype = dtype_of(got) != dtype
             message = f"dtype {got.dtype}, not {dtype}" if is_dtype else f"{got.shape}, not {shape}"
-            op = next((node.op for node in graph.nodes if node.output == name), "output")
-            raise FoundError(Finding("wrong shape", message, op=op, value=name))
+            raise FoundError(Finding("wrong shape", message, **blame(name)))
 
 
 def require_agreement(
@@ -102,6 +103,8 @@ class Comparer:
 
     def blame(self, name: str, seen: Observation | None = None) -> dict[str, Any]:
         """For a node's result, as fields of a Finding. A fused one is named by its first node."""
+        if name not in self.nodes:
+            return {"op": "output", "value": name}
         head = self.nodes[seen.covers[0] if seen else name]
         blame = {"op": head.op, "value": name, "origin": head.origin}
         return blame | ({"shader": seen.label, "covers": seen.covers} if seen else {})

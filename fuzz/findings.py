@@ -44,8 +44,8 @@ class Finding:
 
     @property
     def is_told(self) -> bool:
-        """Its message is in the backend's own words, which say more than its op or data can."""
-        return self.kind in ("raised", "validation", "declined")
+        """Its message says more about its cause than the data can."""
+        return self.kind in ("raised", "validation", "declined", "aliasing")
 
     @property
     def is_fatal(self) -> bool:

@@ -106,13 +106,12 @@ class _Trial:
         return values
 
     def _blame(self, name: str) -> dict[str, Any]:
-        node = None if self._observer else self._comparer.nodes.get(name)
-        return self._comparer.blame(name) if node else {"op": "output", "value": name}
+        return {"op": "output", "value": name} if self._observer else self._comparer.blame(name)
 
     def _require_outputs(
         self, outputs: Sequence[Array], expected: Sequence[Estimate], metas: Metas, message: str
     ) -> None:
-        require_form(outputs, self._graph, metas)
+        require_form(outputs, self._graph, metas, self._blame)
         for name, got, want in zip(self._graph.outputs, outputs, expected):
             require_within(got, want, message, self._blame(name))
 
@@ -202,8 +201,8 @@ class _Trial:
             if subject.is_observable and not is_probe:
                 self._observer = Observer(self.case, self._comparer)
                 self._observer.check_constants(subject.prepacked())
-            for name, layout in subject.layouts.items():
-                require_as_asked(name, layout, graph, self.case.options)
+            for name in (x for x in subject.layouts if x in graph.bounds):
+                require_as_asked(name, subject.layouts[name], graph, self.case.options)
             self.verdict.shows_layouts = bool(subject.is_observable or subject.layouts)
             for step, arguments in enumerate(self.case.steps):
                 self.step = step

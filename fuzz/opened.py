@@ -64,7 +64,7 @@ def judge_opened(
                 state = start_of(graph)
                 continue
             metas, outputs = graph.infer(arguments), subject.run(arguments, may_alias=True)
-            require_form(outputs, wide, metas)
+            require_form(outputs, wide, metas, comparer.blame)
             shown.update(zip(wide.outputs, outputs))
             outputs = outputs[: len(graph.outputs)]
             values = Values(graph, arguments, Estimate.exact)

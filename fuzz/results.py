@@ -15,6 +15,7 @@ from texeltwin.formats.case import SUFFIX, load_case
 from texeltwin.fuzz.batches import Campaign, combinations
 from texeltwin.fuzz.findings import Finding, Tally
 from texeltwin.fuzz.settings import find_settings
+from texeltwin.fuzz.worker import WITNESS, Worker
 from texeltwin.reference.files import write_atomically
 from texeltwin.shaders import BUILT_IN, VARIANT_MACROS
 
@@ -106,10 +107,13 @@ class Results:
         from texeltwin.fuzz.bug_report import write_report
 
         backend = ExecuTorchBackend(*which)
-        for cause, saved in self.findings.items():
-            case, path = load_case(saved.path), saved.path.with_suffix(".pte")
-            confirmed = write_report(case, backend.serialize(case.graph), path)
-            self.reports[cause] = path if confirmed else None
+        with Worker(WITNESS, self.campaign.timeout) as witness:
+            for cause, saved in self.findings.items():
+                case, path = load_case(saved.path), saved.path.with_suffix(".pte")
+                # What crashes ExecuTorch may crash PyTorch too, and must not do so in this process.
+                is_safe = not (saved.finding.is_fatal and witness.judge(case).finding)
+                confirmed = is_safe and write_report(case, backend.serialize(case.graph), path)
+                self.reports[cause] = path if confirmed else None
 
     def unreached(self) -> list[str]:
         """The combinations of op, dtype, storage and packed dim that no result had."""

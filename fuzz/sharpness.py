@@ -75,10 +75,12 @@ def shows_precision(expected: Estimate, dtype: str) -> bool:
 def share_used(got: Array, expected: Estimate) -> float:
     """The largest share of its bound that any element's error takes. Over 1 is a fault.
 
-    Flushing to zero, or landing across a step, takes all of a bound by design and is left out.
+    Shares count from the nearest number that the dtype holds. Flushing to zero, or landing across a
+    step, takes all of a bound by design and is left out.
     """
-    tiny = FORMATS.get(dtype_of(got), (0, 0))[1]
+    value, (_, tiny, _) = expected.value, FORMATS.get(dtype_of(got), (0, 0, 0))
     with np.errstate(all="ignore"):
-        shares = distance(got, expected.value) / expected.error
-        by_design = (got == 0) | (np.abs(expected.value) < np.maximum(tiny, 2 * expected.error))
+        least = np.minimum(distance(value.astype(got.dtype), value), expected.error / 2)
+        shares = (distance(got, value) - least) / (expected.error - least)
+        by_design = (got == 0) | (np.abs(value) < np.maximum(tiny, 2 * expected.error))
     return float(np.fmax.reduce(shares, None, initial=0.0, where=~by_design | (shares > 1)))

@@ -29,7 +29,7 @@ def why_not_started(worker: Worker) -> str:
     findings = []
     for case in cases:
         finding = worker.judge(case).finding
-        if not finding or not (finding.is_fatal or finding.is_told):
+        if not finding or not (finding.is_fatal or finding.kind == "raised"):
             return ""
         findings.append(finding)
     if len(findings) < _OPS_TRIED or len({x.symptom for x in findings}) > 1:

@@ -31,6 +31,7 @@ TIMEOUT = 30.0
 # A mobile driver can take half a minute over one pipeline, so slow work gets this many timeouts.
 _SLOW_TIMEOUTS = 10
 _JUDGING_SECONDS = 3600.0
+WITNESS = Target("texeltwin.backends.torch_module:EagerBackend")
 _START_TIMEOUT = 120.0
 # A runtime may keep every pipeline that it has compiled, which takes gigabytes by then.
 _CASES_PER_COPY = 20_000
@@ -173,7 +174,7 @@ class Worker:
     @functools.cached_property
     def witness(self) -> "Worker":
         """Eager PyTorch, in a child of its own, since it too can crash."""
-        return Worker(Target("texeltwin.backends.torch_module:EagerBackend"), self._timeout)
+        return Worker(WITNESS, self._timeout)
 
     def kill(self, grace: float = 0) -> None:
         if process := self._process:

@@ -100,6 +100,12 @@ def test_prepacked_weights_and_a_need_for_zero_padding():
     assert np.isnan(failure(check).finding.got)
 
 
+def test_some_cases_have_a_long_dim():
+    short = {"value": "i < 30000 ? -x[i] : 0", "shrink_seconds": 0}
+    assert each("neg", **short, sizes="small").large == 0
+    assert failure(each, "neg", **short).finding.offset == 30000
+
+
 def test_stripped_spirv_is_bound_by_numbers(tmp_path):
     words = np.frombuffer(load_spirv(FOLDER / "each.glsl", [], {"AT": "i", "VALUE": "-x[i]"}), "u4")
     kept, at = [words[:5]], 5

@@ -7,7 +7,7 @@ from pathlib import Path
 from texeltwin.cli.common import Status, write_json
 from texeltwin.cli.summaries import Summary
 from texeltwin.formats.case import load_case
-from texeltwin.fuzz.batches import combinations
+from texeltwin.fuzz.batches import UNSEEN_LAYOUTS, combinations
 from texeltwin.fuzz.gate import Grade, Outcome
 from texeltwin.fuzz.results import Results, replay_command
 from texeltwin.reference.files import write_atomically
@@ -50,6 +50,8 @@ def _facts(results: Results) -> list[str]:
         facts.append(
             f"{tally.release} release builds reached {len(ops)} of {len(results.campaign.ops)} ops"
         )
+    if unseen := tally.coverage[UNSEEN_LAYOUTS]:
+        facts.append(f"{unseen} graphs had layouts that were not checked: see `Program.layouts`")
     if results.lost:
         facts.append(f"workers were lost on {', '.join(results.lost)}")
     known = f", {len(results.known)} known" * bool(results.known)
