@@ -2,7 +2,7 @@
 
 An index past a local array, or a race between two barriers, often gives the right answer on one
 driver and a wrong one on the next. Working on SPIR-V reaches every such access, whatever macros the
-source hides it in.
+source hides it in. Local variables also start as poison, since some drivers start them as zero.
 """
 
 from array import array
@@ -14,11 +14,14 @@ SHADOW_BYTES = 1024
 _NAME, _INT, _VECTOR, _MATRIX, _ARRAY, _STRUCT, _POINTER, _CONSTANT = 5, 21, 23, 24, 28, 30, 32, 43
 _FUNCTION, _CALL, _LOAD, _STORE, _ACCESS_CHAIN = 54, 57, 61, 62, 65
 _EXTRACT_DYNAMIC, _INSERT_DYNAMIC, _BITCAST, _BARRIER = 77, 78, 124, 224
+_FLOAT, _COMPOSITE, _VARIABLE = 22, 44, 59
 _TYPES = {*range(19, 40), 4456}
 # Others may start with a type too: those that set up the module, and those that name or decorate.
 _ABOUT_TYPES = {*_TYPES, *range(2, 12), *range(14, 19), 71, 72}
 # Storage classes.
 _WORKGROUP, _PRIVATE, _LOCAL = 4, 6, 7
+# NaN as a float, and as each of two halves.
+_POISON = 0x7FC07FC0
 _HEADER_WORDS, _BOUND = 5, 3
 
 # An opcode, and then its operands.
@@ -49,7 +52,13 @@ class _Rewriter:
         # For each pointer to an element of a shared array: the array's number, and the index.
         self._shared: dict[int, tuple[int, int]] = {}
         self._arrays: dict[int, int] = {}
+        self._poisons: dict[int, int | None] = {}
         self.body: list[Instruction] = []
+        # A variable has to come after the constant that it starts as.
+        for x in [x for x in declarations if x[0] == _VARIABLE and x[3] == _PRIVATE]:
+            self._poison_variable(x)
+            declarations.remove(x)
+            declarations.append(x)
 
     def _gives_value(self, x: Instruction) -> bool:
         return len(x) > 2 and x[0] not in _ABOUT_TYPES and x[1] in self._types
@@ -63,6 +72,29 @@ class _Rewriter:
             self._constants[value] = self._fresh()
             self.declarations.append([_CONSTANT, self._int, self._constants[value], value])
         return self._constants[value]
+
+    def _poison(self, name: int) -> int | None:
+        """A constant of this type, if it is made of 32-bit numbers."""
+        if name not in self._poisons:
+            kind, _, *parts = self._types[name]
+            opcode, operands = _COMPOSITE, list[int | None]([None])
+            if kind in (_INT, _FLOAT) and parts[0] == 32:
+                opcode, operands = _CONSTANT, [_POISON]
+            elif kind in (_ARRAY, _VECTOR, _MATRIX):
+                operands = [self._poison(parts[0])] * self._length(name)
+            self._poisons[name] = None
+            if None not in operands:
+                self._poisons[name] = result = self._fresh()
+                self.declarations.append([opcode, name, result, *filter(None, operands)])
+        return self._poisons[name]
+
+    def _poison_variable(self, x: Instruction) -> None:
+        if len(x) == 4 and (poison := self._poison(self._types[x[1]][3])):
+            x.append(poison)
+
+    def _length(self, name: int) -> int:
+        kind, _, _, count = self._types[name]
+        return self._values[count] if kind == _ARRAY else count
 
     def _emit(self, opcode: int, *operands: int) -> int:
         """An instruction that gives an int."""
@@ -82,8 +114,7 @@ class _Rewriter:
             if kind == _STRUCT:
                 name = parts[self._values[x[at]]]
             elif kind in (_ARRAY, _VECTOR, _MATRIX):
-                length = self._values[parts[1]] if kind == _ARRAY else parts[1]
-                x[at], name = self._within(x[at], length), parts[0]
+                x[at], name = self._within(x[at], self._length(name)), parts[0]
         # Invocations may each own a part of an element, so only whole ones are followed.
         if storage == _WORKGROUP and len(x) == 5:
             index = self._constant(self._values[x[4]]) if x[4] in self._values else x[4]
@@ -96,10 +127,12 @@ class _Rewriter:
             self._emit(_CALL, self.checks[b"watch_shared"], *arguments)
 
     def add(self, x: Instruction) -> None:
-        if x[0] == _ACCESS_CHAIN:
+        if x[0] == _VARIABLE:
+            self._poison_variable(x)
+        elif x[0] == _ACCESS_CHAIN:
             self._check_chain(x)
         elif x[0] in (_EXTRACT_DYNAMIC, _INSERT_DYNAMIC):
-            x[-1] = self._within(x[-1], self._types[self._type_of[x[3]]][3])
+            x[-1] = self._within(x[-1], self._length(self._type_of[x[3]]))
         elif x[0] in (_LOAD, _STORE):
             self._watch_shared(x[3] if x[0] == _LOAD else x[1], writes=x[0] == _STORE)
         elif x[0] == _BARRIER and b"watch_barrier" in self.checks:

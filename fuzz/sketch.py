@@ -255,9 +255,12 @@ class Sketch:
         if suitable and self.chance(10 if kind == MIXTURE else 50 if kind else 85):
             return suitable[0] if not self.chance(30) else self.pick(suitable)
         rank = self.rank(ranks)
-        return self.source(
-            self.sizes(rank, least, [dim % rank for dim in fixed]), dtype, kind, constant=5
-        )
+        dims = self.sizes(rank, least, [dim % rank for dim in fixed])
+        if kind == MIXTURE and rank and not self._is_large and self.chance(70):
+            # A function may be wrong for few values, and more elements cost next to nothing.
+            dim, numel = self.integer(0, rank - 1), math.prod(size[0] or 1 for size in dims)
+            dims[dim] = tuple(n * (_NEW_NUMEL // 2 // numel | 1) for n in dims[dim])
+        return self.source(dims, dtype, kind, constant=5)
 
     def shaped(
         self, dims: Sequence[Size], dtype: str, kind: str | None = None, constant: float = 30

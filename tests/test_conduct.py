@@ -247,6 +247,7 @@ def test_poison_does_not_steer_the_choice_of_kernels(vulkan):
     [
         ("rows.glsl", "stride()];\n  barrier();", "stride()];", "race"),
         ("passes.glsl", "= first;", "= int[](0, 0)[count];", "overrun"),
+        ("softmax.glsl", "total = vec4(0),", "total,", "wrong value"),
     ],
 )
 def test_a_kernel_that_is_right_by_luck_is_a_finding(tmp_path, vulkan, file, old, new, kind):

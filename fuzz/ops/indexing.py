@@ -23,7 +23,7 @@ def _indices(sketch: Sketch, dims: Sequence[Size], size: Size, wrap: bool = Fals
     """Places in a dim of `size`. Now and then one is just outside, which must be an error."""
     if sketch.chance(20) and (computed := _computed(sketch, dims, size)):
         return computed
-    dtype, stray = sketch.pick(INDEX_DTYPES), sketch.chance(6)
+    dtype, stray = sketch.pick(INDEX_DTYPES), sketch.chance(12)
 
     def filler(rng: Random, shape: Shape, scenario: int) -> Array:
         end = size[scenario] if scenario >= 0 else min(size)

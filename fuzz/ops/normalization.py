@@ -1,5 +1,5 @@
 from texeltwin.fuzz.ops.movement import HAS_DIMS
-from texeltwin.fuzz.ops.reduction import along_one_dim
+from texeltwin.fuzz.ops.reduction import along_one_dim, offset
 from texeltwin.fuzz.sketch import MODERATE, Sketch, Value, grows
 
 _EPSILONS = (1e-5, 1e-3, 0.5, 1e-12)
@@ -9,7 +9,7 @@ grows("softmax", "log_softmax", weight=2)(along_one_dim)
 
 @grows("layer_norm", "rms_norm", weight=2)
 def norm(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, HAS_DIMS)
+    x = sketch.tensor(dtype, HAS_DIMS, kind=offset(sketch, op == "layer_norm"))
     rank = min(sketch.pick((1, 1, 1, 2, 3)), x.rank)
     count = 2 if op == "layer_norm" else 1
     affine = [

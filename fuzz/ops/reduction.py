@@ -2,9 +2,14 @@ from texeltwin.fuzz.ops.movement import HAS_DIMS, any_dim, some_dims
 from texeltwin.fuzz.sketch import Sketch, Value, grows
 
 
+def offset(sketch: Sketch, centres: bool) -> str | None:
+    """For an op that takes the mean away, often data whose mean dwarfs its spread."""
+    return "far below zero" if centres and sketch.chance(40) else None
+
+
 @grows("sum", "mean", "amax", "amin", "var", weight=2)
 def reduction(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, least=op in ("amax", "amin"))
+    x = sketch.tensor(dtype, least=op in ("amax", "amin"), kind=offset(sketch, op == "var"))
     extra = {"correction": sketch.pick((1, 0, 2))} if op == "var" else {}
     return sketch.tuned(op, x, dims=some_dims(sketch, x), keepdim=sketch.chance(50), **extra)
 
