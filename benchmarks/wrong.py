@@ -41,6 +41,10 @@ MODELS = {
     "linear, K 4,096": lambda: (nn.Linear(4096, 64), (8, 4096)),
     "linear, K 11,008": lambda: (nn.Linear(11008, 64), (8, 11008)),
     "linear, K 32,768": lambda: (nn.Linear(32768, 32), (2, 32768)),
+    "linear and ReLU, K 11,008": lambda: (
+        nn.Sequential(nn.Linear(11008, 64), nn.ReLU()),
+        (8, 11008),
+    ),
     "dot product, K 32,768": lambda: (torch.matmul, (1, 32768), (32768, 1)),
     "convolution, K 4,608": lambda: (nn.Conv2d(512, 32, 3, padding=1), (1, 512, 7, 7)),
     "mean over 512 x 512": lambda: (lambda x: x.mean((2, 3)), (1, 8, 512, 512)),
@@ -119,6 +123,10 @@ def unless_opened(backend):
     )
 
 
+def has_relu(graph, node):
+    return any(x.op == "relu" for x in graph.nodes)
+
+
 @dataclass(frozen=True)
 class Misbehaving(Arithmetic):
     # Of the program's true `run`, the arguments, and a list that lasts as long as the program.
@@ -168,6 +176,7 @@ WRONG = [
     ("linear, K 32,768 in fp16", "the last term lost", LAST),
     ("linear, K 32,768", "0.01% off", spoiled("matmul", lambda y: y * np.float32(1.0001))),
     ("dot product, K 32,768", "the last two terms lost", LAST_TWO),
+    ("linear and ReLU, K 11,008", "TF32 before a ReLU", replace(TF32, where=has_relu)),
     ("dot product, K 32,768", "TF32 operands", TF32),
     ("convolution, K 4,608", "the last tap lost", LAST),
     ("convolution, K 4,608", "TF32 operands", TF32),

@@ -131,7 +131,7 @@ class _Check:
             smallest = Smallest(case, verdict, self.worker.judge)
             smallest.cut_down()
             return smallest.case, verdict
-        if not finding.value and (alone := self._node_by_node(scores)):
+        if (finding.shader or not finding.value) and (alone := self._node_by_node(scores)):
             return alone
         self._begin("narrowing the fault down")
         return narrowed(case, verdict, self.worker.judge)

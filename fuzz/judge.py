@@ -8,315 +8,76 @@ sum, so each long one is run again on probes.
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.commands import faulty_commands
 from texeltwin.fuzz.comparison import (
-    Comparer,
     Listener,
-    require_agreement,
-    require_form,
-    require_within,
 )
 from texeltwin.fuzz.error_map import ErrorMap
 from texeltwin.fuzz.findings import Finding, FoundError, Verdict
-from texeltwin.fuzz.observed import Observer
-from texeltwin.fuzz.opened import judge_opened
-from texeltwin.fuzz.placed import require_as_asked
 from texeltwin.fuzz.probes import pieces, probe_cases
-from texeltwin.fuzz.sharpness import shows_precision
-from texeltwin.fuzz.spread import MARGIN, spreads
-from texeltwin.fuzz.subject import Build, RefusedError, Subject
-from texeltwin.reference.dtypes import Array
+from texeltwin.fuzz.subject import Build
+from texeltwin.fuzz.trial import Trial, computed_nodes
 from texeltwin.reference.errors import (
-    DataError,
     LimitError,
     OracleError,
     ShaderError,
     UnsupportedError,
 )
-from texeltwin.reference.estimate import Estimate
-from texeltwin.reference.graph import Graph, Metas, Node
-from texeltwin.reference.interpreter import Expected, Values, estimate, start_of, walk
-from texeltwin.reference.op import Meta
-from texeltwin.reference.ops import OPS
-from texeltwin.reference.protocol import Arguments, Backend, placements_of
-from texeltwin.reference.strides import arranged, arrangement
-
-# Rounding can add up to this share of an output's scale in a deep fp16 model.
-_DEEP_DRIFT = 0.1
+from texeltwin.reference.protocol import Backend, placements_of
 
 
-class _Run(NamedTuple):
-    """An undisturbed run whose outputs are within the bounds carried from the graph's inputs."""
+class _ProbeError(Exception):
+    """A probe has failed, in a trial of its own."""
 
-    step: int
-    metas: Metas
-    outputs: list[Array]
-    carried: list[Estimate]
-    # The outputs of a run whose every node was judged.
-    judged: Sequence[Array] = ()
+    def __init__(self, trial: Trial, found: FoundError) -> None:
+        self.trial, self.found = trial, found
 
 
-def _resizes(before: Metas, after: Metas) -> Iterator[str]:
-    sizes = [
-        pair
-        for name, x in after.items()
-        if isinstance(x, Meta)
-        for pair in zip(before[name].shape, x.shape)
-    ]
-    if any(new < old for old, new in sizes):
-        yield "resize shrink"
-    if any(new > old for old, new in sizes):
-        yield "resize regrow"
-
-
-def _other_data(case: Case, arguments: Arguments) -> Arguments:
-    """The same values in reverse, so that an answer kept from the last run is wrong."""
-    read = {node.inputs[0] for node in case.graph.nodes if node.op == "item"}
-    return [
-        a if isinstance(a, int) or x.name in read else arranged(np.flip(a), arrangement(a))
-        for x, a in zip(case.graph.inputs, arguments)
-    ]
-
-
-class _Trial:
-    """One case on one backend."""
-
-    def __init__(self, case: Case, build: Build, listener: Listener | None = None) -> None:
-        self.case, self._graph, self._build = case, case.graph, build
-        self.verdict, self.step = Verdict(), 0
-        self._tally, self._asked = self.verdict.tally, len(case.steps)
-        self._comparer = Comparer(case.graph, self.verdict, listener)
-        self._observer: Observer | None = None
-        self._state = start_of(case.graph)
-        self._runs: list[_Run] = []
-        # Every step but those with invalid data, and the shapes of the runs among them.
-        self._valid: list[Arguments | None] = []
-        self.shapes: list[Metas] = []
-
-    def _values(self, arguments: Arguments) -> Values[Estimate]:
-        values = Values(self._graph, arguments, Estimate.exact)
-        values.update(self._state)
-        return values
-
-    def _blame(self, name: str) -> dict[str, Any]:
-        return {"op": "output", "value": name} if self._observer else self._comparer.blame(name)
-
-    def _require_outputs(
-        self, outputs: Sequence[Array], expected: Sequence[Estimate], metas: Metas, message: str
-    ) -> None:
-        require_form(outputs, self._graph, metas, self._blame)
-        for name, got, want in zip(self._graph.outputs, outputs, expected):
-            require_within(got, want, message, self._blame(name))
-
-    def _carry(self, subject: Subject, arguments: Arguments, metas: Metas) -> _Run:
-        """Run undisturbed, and hold the outputs to bounds carried from the inputs."""
-        last: dict[str, tuple[Node, dict[str, Estimate]]] = {}
-
-        def step(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:
-            expected = estimate(node, metas, values)
-            if node.output in self._graph.outputs:
-                last[node.output] = node, {x: values[x] for x in node.needs if x in values}
-            return expected
-
-        carried, state = walk(self._graph, metas, self._values(arguments), step)
-        outputs, self._state = subject.run(arguments), state
-        message = "are outside the bounds carried through the graph"
-        self._require_outputs(outputs, carried, metas, message)
-        for name, got, expected in zip(self._graph.outputs, outputs, carried):
-            if name in last and all(x.given for x in last[name][1].values()):
-                node, operands = last[name]
-                require_agreement(node, metas, operands, got, expected, self._blame(name))
-                self._comparer.note_share(node, operands, got, expected)
-        return _Run(self.step, metas, outputs, carried)
-
-    def _observe(self, subject: Subject, arguments: Arguments, metas: Metas) -> None:
-        assert self._observer
-        message = "differ from the observed run: suspect a download, memory reuse or a race"
-        # First where it can be, so that it does not find the right values left in memory.
-        runs = [subject.run(arguments)] if subject.repeatable and not self._graph.states else []
-        observations, values = subject.observe(arguments), self._values(arguments)
-        judged: Expected = self._observer.judge(observations, arguments, metas, values)
-        if subject.repeatable:
-            # A case of one run is run once more, for a backend that goes wrong from its second.
-            runs += [subject.run(arguments)] if not runs or len(self.case.steps) == 1 else []
-            for outputs in runs:
-                self._require_outputs(outputs, judged[0], metas, message)
-            self._state = judged[1]
-        else:
-            run = self._carry(subject, arguments, metas)
-            self._runs.append(run._replace(judged=[x.value for x in judged[0]]))
-        if finding := faulty_commands(subject.commands(), self.case.options.limits):
-            raise FoundError(finding)
-
-    def _invalid(self, arguments: Arguments, metas: Metas) -> DataError | None:
+def _run_probe(case: Case, labels: Sequence[str], build: Build) -> None:
+    trial = Trial(case, build)
+    try:
+        trial.run_steps(is_probe=True)
+    except FoundError as first:
+        found, step = first, trial.step
+    else:
+        return
+    # Judged in full, and alone if that will do, it gives the finding that a replay would.
+    for steps in ([case.steps[step]], case.steps[: step + 1]):
+        again = Trial(replace(case, steps=tuple(steps)), build)
         try:
-            walk(self._graph, metas, self._values(arguments), estimate)
-        except DataError as error:
-            return error
-        return None
-
-    def _run(self, subject: Subject, arguments: Arguments, metas: Metas) -> None:
-        self._comparer.counts = self.step < self._asked
-        self._tally.executions += self._comparer.counts
-        try:
-            if self._observer:
-                self._observe(subject, arguments, metas)
-            else:
-                self._runs.append(self._carry(subject, arguments, metas))
-                self._tally.coverage.update(f"op {node.op}" for node in self._graph.nodes)
-        except (DataError, RefusedError):
-            if not (expected := self._invalid(arguments, metas)):
-                raise
-            self._tally.coverage["invalid data"] += self._comparer.counts
-            try:
-                subject.run(arguments)
-            except RefusedError:
-                return
-            message = f"it gave a result where PyTorch raises: {expected}"
-            raise FoundError(Finding("wrong value", message, op="invalid data")) from None
-        self._valid.append(arguments)
-        self.shapes.append(metas)
-
-    def _run_again(self, subject: Subject) -> None:
-        """Add a second run to a case that has only one."""
-        first = next(x for x in self._valid if x is not None)
-        other = _other_data(self.case, first)
-        if self._invalid(other, self._graph.infer(other)):
-            other = first
-        self.case = replace(self.case, steps=(*self.case.steps, other))
-        self.step = self._asked
-        self._run(subject, other, self._graph.infer(other))
-
-    def run_steps(self, is_probe: bool = False) -> None:
-        graph, metas = self._graph, self._graph.bounds
-        with Subject(self._build, graph, self.case.options) as subject:
-            self._build = subject.build_piece
-            if subject.is_observable and not is_probe:
-                self._observer = Observer(self.case, self._comparer)
-                self._observer.check_constants(subject.prepacked())
-            for name in (x for x in subject.layouts if x in graph.bounds):
-                require_as_asked(name, subject.layouts[name], graph, self.case.options)
-            self.verdict.shows_layouts = bool(subject.is_observable or subject.layouts)
-            for step, arguments in enumerate(self.case.steps):
-                self.step = step
-                if arguments is None:
-                    subject.reset()
-                    self._state = start_of(graph)
-                    self._valid.append(None)
-                    continue
-                before, metas = metas, graph.infer(arguments)
-                self._tally.coverage.update(_resizes(before, metas))
-                self._run(subject, arguments, metas)
-            is_repeated = self._observer and len(self.case.steps) == 1 and not graph.states
-            if len(self.shapes) == 1 and not (is_probe or (is_repeated and subject.repeatable)):
-                self._run_again(subject)
-
-    def _open(self) -> None:
-        """If the backend declines the opened graph, the spread has to do without it."""
-        comparer, scores = self._comparer, dict(self.verdict.scores)
-        judged = judge_opened(self._graph, self.case.options, self._valid, self._build, comparer)
-        runs = []
-        try:
-            for run in self._runs:
-                self.step, comparer.counts = run.step, run.step < self._asked
-                runs.append(run._replace(judged=next(judged)))
-            next(judged, None)
-            self._runs = runs
-        except UnsupportedError:
-            self.verdict.scores = scores
-
-    def judge_outputs(self) -> None:
-        """Where the carried bounds say too little, hold the outputs to something narrower."""
-        graph, comparer, computed = self._graph, self._comparer, _computed(self._graph)
-        is_deep = len(computed) > 1 and not all(
-            shows_precision(x, run.metas[name].dtype)
-            for run in self._runs
-            for name, x in zip(graph.outputs, run.carried)
-        )
-        if is_deep and not self._observer:
-            self._open()
-        differ = is_deep and not all(
-            run.judged and all(map(_equal, run.outputs, run.judged)) for run in self._runs
-        )
-        simulated = spreads(graph, self._valid)
-        for run in self._runs:
-            self.step, comparer.counts = run.step, run.step < self._asked
-            terms = max((x.terms(run.metas) for x in computed), default=1)
-            outputs = zip(graph.outputs, run.outputs, run.carried)
-            if differ:
-                for i, ((name, got, carried), spread) in enumerate(zip(outputs, next(simulated))):
-                    allowed = spread.allowed(*run.judged[i : i + 1])
-                    message = (
-                        f"are over {MARGIN} times as far off as rounding put any in simulation"
-                    )
-                    require_within(got, allowed, message, self._blame(name))
-                    best = carried._replace(error=np.minimum(carried.error, allowed.error))
-                    comparer.count(f"output {i}", got, best, terms=1, near=_DEEP_DRIFT)
-            elif not run.judged:
-                for name, got, carried in outputs:
-                    comparer.count(name, got, carried, terms)
-
-    def _try_probe(self, case: Case, labels: Sequence[str]) -> None:
-        trial = _Trial(case, self._build)
-        try:
-            trial.run_steps(is_probe=True)
-        except FoundError:
-            label, step = labels[trial.step], trial.step
-            # Judged in full, and alone if that will do, it gives the finding that a replay would.
-            for steps in ([case.steps[step]], case.steps[: step + 1]):
-                trial = _Trial(replace(case, steps=tuple(steps)), self._build)
-                try:
-                    trial.run_steps()
-                except FoundError as again:
-                    found = again
-                    break
-            self.case, self.step, self._observer = trial.case, trial.step, trial._observer
-            if found.finding.kind == "wrong value":
-                message = f"{found.finding.message}, on a probe with {label}"
-                found.finding = replace(found.finding, message=message)
-            raise found from None
-        self._tally.probes += len(case.steps)
-
-    def probe(self) -> None:
-        scores, probed = self.verdict.scores, set[str]()
-        for piece in pieces(self.case, self.shapes, self._observer.seen if self._observer else {}):
-            with contextlib.suppress(UnsupportedError):  # Its elements then stay weakly judged.
-                for case, labels in probe_cases(piece, self.case):
-                    self._try_probe(case, labels)
-                probed.update(piece.results)
-        if not self._observer and [x.output for x in _computed(self._graph)] == [*probed]:
-            probed.update(self._graph.outputs)  # They only rearrange the one sum.
-        for name in probed & scores.keys():
-            scores[name] = scores[name].after_probes()
-
-    def conclude(self, asked: Case, finding: Finding | None) -> Verdict:
-        verdict, tally = self.verdict, self._tally
-        tally.graphs, tally.nodes = 1, len(self._graph.nodes)
-        for score in verdict.scores.values():
-            tally.add(score)
-        if finding:
-            verdict.finding = replace(finding, step=self.step)
-            is_added = self.case.graph is not asked.graph or self.step >= len(asked.steps) > 0
-            verdict.case = self.case if is_added else None
-            verdict.placements = placements_of(
-                self._observer.seen.values() if self._observer else ()
-            )
-        return verdict
+            again.run_steps()
+        except FoundError as repeated:
+            trial, found = again, repeated
+            break
+    if found.finding.kind == "wrong value":
+        message = f"{found.finding.message}, on a probe with {labels[step]}"
+        found.finding = replace(found.finding, message=message)
+    raise _ProbeError(trial, found)
 
 
-def _computed(graph: Graph) -> list[Node]:
-    return [x for x in graph.nodes if x.op in OPS and not OPS[x.op].moves]
+def _probe(trial: Trial) -> None:
+    case, verdict, probed = trial.case, trial.verdict, set[str]()
+    for piece in pieces(case, trial.shapes, trial.observer.seen if trial.observer else None):
+        with contextlib.suppress(UnsupportedError):  # Its elements then stay weakly judged.
+            for probe, labels in probe_cases(piece, case):
+                _run_probe(probe, labels, trial.build)
+                verdict.tally.probes += len(probe.steps)
+            probed.update(piece.results)
+    if not trial.observer and [x.output for x in computed_nodes(case.graph)] == [*probed]:
+        probed.update(case.graph.outputs)  # They only rearrange the one sum.
+    for name in probed & verdict.scores.keys():
+        verdict.scores[name] = verdict.scores[name].after_probes()
 
 
-def _equal(a: Array, b: Array) -> bool:
-    return np.array_equal(a, b, equal_nan=True)
+def _blame(verdict: Verdict, asked: Case, trial: Trial, finding: Finding) -> None:
+    verdict.finding = replace(finding, step=trial.step)
+    if trial.case.graph is not asked.graph or trial.step >= len(asked.steps) > 0:
+        verdict.case = trial.case
+    if trial.observer:
+        verdict.placements = placements_of(trial.observer.seen.values())
 
 
 def judge(
@@ -330,15 +91,16 @@ def judge(
     If the fault is a tensor with wrong elements, `show` is given its map. It is an error for a
     shader not to compile, and for the reference to fail.
     """
-    trial = _Trial(case, backend.compile, listener)
+    trial, found = Trial(case, backend.compile, listener), None
+    verdict = trial.verdict
     try:
         trial.run_steps()
         trial.judge_outputs()
-        trial.probe()
-    except FoundError as found:
-        if show and found.draw:
-            show(found.draw())
-        return trial.conclude(case, found.finding)
+        _probe(trial)
+    except FoundError as error:
+        found = error
+    except _ProbeError as error:
+        trial, found = error.trial, error.found
     except UnsupportedError as error:
         return Verdict.declined(str(error), is_claimed=not isinstance(error, LimitError))
     except ShaderError:
@@ -348,6 +110,13 @@ def judge(
             "the reference failed, which says nothing about the backend. "
             f"On this graph:\n{case.graph}\n{traceback.format_exc(-3)}"
         ) from error
-    if all(step is None for step in case.steps):
+    if found:
+        _blame(verdict, case, trial, found.finding)
+        if show and found.draw:
+            show(found.draw())
+    elif all(step is None for step in case.steps):
         return Verdict.declined("the case has no runs")
-    return trial.conclude(case, None)
+    verdict.tally.graphs, verdict.tally.nodes = 1, len(case.graph.nodes)
+    for score in verdict.scores.values():
+        verdict.tally.add(score)
+    return verdict

@@ -35,6 +35,8 @@ class Site(NamedTuple):
     dtype: str
     terms: int
     results: int
+    # The usual magnitude of its weights, or 1.
+    weight_size: float
 
     def shape(self, operand: int) -> Shape:
         return self.shapes[operand] or ()
@@ -115,6 +117,11 @@ def _covers(shape: Shape, dim: int, most: int, rows: int) -> Iterator[Array]:
         yield _by_rows(shape, [dim], make)
 
 
+def _sparse_factor(site: Site, rng: Random, mask: Array) -> Array:
+    """Its sums come near 1, above a bias's rounding and short of saturating an activation."""
+    return np.asarray(mask * _full_precision(rng, mask.shape) / np.float32(4 * site.weight_size))
+
+
 def _whole_products(site: Site, rng: Random) -> Iterator[Probe]:
     """Scaled by a power of two, so that a fused activation does not saturate."""
     scale = 1 / min(1 << site.terms.bit_length() // 2, FINEST_GRID)
@@ -133,7 +140,7 @@ def _matmul(site: Site, rng: Random) -> Iterator[Probe]:
     for _ in site.rounds:
         yield (
             "a few nonzero terms",
-            {side: _few(rng, shape, [-1 - side]) * _full_precision(rng, shape)},
+            {side: _sparse_factor(site, rng, _few(rng, shape, [-1 - side]))},
         )
     yield from _whole_products(site, rng)
 
@@ -146,8 +153,7 @@ def _scattered(site: Site, rng: Random) -> Array:
 @_probes("convolution")
 def _convolution(site: Site, rng: Random) -> Iterator[Probe]:
     for _ in site.rounds:
-        sparse = _scattered(site, rng) * _full_precision(rng, site.shape(0))
-        yield "a few nonzero terms", {0: sparse}
+        yield "a few nonzero terms", {0: _sparse_factor(site, rng, _scattered(site, rng))}
     yield from _whole_products(site, rng)
 
 
@@ -202,7 +208,6 @@ def _attention(site: Site, rng: Random) -> Iterator[Probe]:
     """The first element of each key says whether it is hidden."""
     queries, keys, values = map(site.shape, range(3))
     scale = site.attrs["scale"] or 1.0
-    unmasked = {} if site.is_constant[3] or site.shapes[3] is None else {3: np.zeros(site.shape(3))}
 
     def operands(q: Array, k: Array, visible: Array) -> dict[int, Array]:
         q[..., :1], k[..., :1] = 64, np.where(visible, 0, np.clip(_HIDDEN / 64 / scale, -6e4, 6e4))
@@ -216,4 +221,4 @@ def _attention(site: Site, rng: Random) -> Iterator[Probe]:
     for mask in _covers(values, -2, 512, values[-1]):
         for visible in (np.array(True), rng.random((keys[-2], 1)) < 0.5):
             probe = operands(np.zeros(queries), np.zeros(keys), visible)
-            yield "equal scores", probe | {2: mask * _signs(rng, values)} | unmasked
+            yield "equal scores", probe | {2: mask * _signs(rng, values)}

@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from texeltwin.accelerated.fusion import chains
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.comparison import LONG
 from texeltwin.fuzz.probe_data import PROBERS, Site
 from texeltwin.reference.dtypes import FLOATS, Array, narrow
+from texeltwin.reference.estimate import finite_size
 from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
@@ -44,39 +46,55 @@ def _form(piece: Graph) -> object:
     return repr((nodes, tensors))
 
 
-def pieces(case: Case, runs: Sequence[Metas], seen: Mapping[str, Observation]) -> list[Piece]:
-    """One for each length of each long sum. Like nodes that ran the same kernels share one."""
-    graph = case.graph
+def _is_long(node: Node, metas: Metas) -> bool:
+    tensors = (metas[x] for x in (*_tensors(node, metas), node.output))
+    is_float = node.working_dtype(metas) in FLOATS
+    return is_float and node.terms(metas) > LONG and all(all(x.shape) for x in tensors)
+
+
+def pieces(
+    case: Case, runs: Sequence[Metas], seen: Mapping[str, Observation] | None
+) -> list[Piece]:
+    """One for each length of each long sum. Like nodes that ran the same kernels share one.
+
+    For a black box `seen` is None. Each of its nodes is probed, and each that it may have fused is
+    probed with its followers too.
+    """
+    graph, stored = case.graph, seen or {}
     nodes = {x.output: x for x in graph.nodes if x.op in OPS}
     positions = {name: i for i, name in enumerate(nodes)}
-    fused = {x.covers[0]: x for x in seen.values() if x.covers}
+    found: dict[object, Piece] = {}
 
     def views(name: str, metas: Metas) -> Iterator[str]:
-        while name in nodes and name not in seen and OPS[nodes[name].op].moves:
+        while name in nodes and name not in stored and OPS[nodes[name].op].moves:
             if len(sources := _tensors(nodes[name], metas)) != 1:
                 return
             yield name
             name = sources[0]
 
-    found: dict[object, Piece] = {}
-    for node in (x for x in nodes.values() if x.op in PROBERS):
-        lengths = {node.terms(x): x for x in reversed(runs) if all(x[node.output].shape)}
-        for terms, metas in lengths.items():
-            operands = _tensors(node, metas)
-            is_empty = not all(all(metas[x].shape) for x in operands)
-            if terms <= LONG or is_empty or node.working_dtype(metas) not in FLOATS:
-                continue
-            stage = fused.get(node.output)
-            names = {x for name in operands for x in views(name, metas)}
-            names.update(stage.covers if stage else [node.output])
+    def add(covers: Sequence[str], kernels: object) -> list[Piece]:
+        node, added = nodes[covers[0]], []
+        long = (x for x in reversed(runs) if node.op in PROBERS and _is_long(node, x))
+        for metas in {node.terms(x): x for x in long}.values():
+            names = {*covers, *(x for name in _tensors(node, metas) for x in views(name, metas))}
             own = [nodes[x] for x in sorted(names, key=positions.__getitem__)]
             read = {x for each in own for x in (*each.needs, each.output)} - graph.constants.keys()
-            piece = extracted(graph, own, metas, placements_of(seen[x] for x in read if x in seen))
-            variant = case.options.variants.get(node.output)
-            is_special = own[-1].output in (case.options.specialized or ())
-            key = (_form(piece), stage.shaders, variant, is_special) if stage else len(found)
+            places = placements_of(stored[x] for x in read if x in stored)
+            piece = extracted(graph, own, metas, places)
             head = next(x for x in piece.nodes if x.output == node.output)
-            found.setdefault(key, Piece(piece, head, [])).results.append(own[-1].output)
+            added.append(found.setdefault((_form(piece), kernels), Piece(piece, head, [])))
+        return added
+
+    for stage in (x for x in stored.values() if x.covers):
+        variant = case.options.variants.get(stage.covers[0])
+        is_specialized = stage.name in (case.options.specialized or ())
+        for piece in add(stage.covers, (stage.shaders, variant, is_specialized)):
+            piece.results.append(stage.name)
+    for chain in chains(graph) if seen is None else ():
+        for piece in add([chain[0].output], chain[0].output):
+            piece.results.append(chain[0].output)
+        if chain[1:]:
+            add([x.output for x in chain], None)
     return list(found.values())
 
 
@@ -96,15 +114,21 @@ def _sources(piece: Piece) -> dict[int, tuple[str, Array | None]]:
             shape = graph.bounds[name].shape
             places = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
             for view in views:
-                places = OPS[view.op].value(*[places] * len(view.inputs), **view.attrs)
+                places = OPS[view.op].value(places, **view.attrs)
         sources[i] = (name, places)
     return sources
+
+
+def _typical(weights: Array) -> float:
+    sample = finite_size(weights.flat[:: weights.size // 4096 | 1])
+    return float(np.clip(sample.mean(), 2.0**-10, 16))
 
 
 def probe_cases(piece: Piece, case: Case) -> Iterator[tuple[Case, list[str]]]:
     """Each with what its runs are. Probes that keep the same weights share a build."""
     graph, node, metas = piece.graph, piece.node, piece.graph.bounds
     rng, sources, dtype = np.random.default_rng(0), _sources(piece), node.working_dtype(metas)
+    factors = [sources[i][0] for i in (0, 1) if i in sources]
     site = Site(
         [metas[x].shape if isinstance(x, str) else None for x in node.inputs],
         [i in sources and sources[i][0] in graph.constants for i in range(len(node.inputs))],
@@ -112,9 +136,16 @@ def probe_cases(piece: Piece, case: Case) -> Iterator[tuple[Case, list[str]]]:
         dtype,
         node.terms(metas),
         math.prod(metas[node.output].shape),
+        next((_typical(graph.constants[x]) for x in factors if x in graph.constants), 1),
     )
-    ordinary = {x.name: rng.standard_normal(metas[x.name].shape, np.float32) for x in graph.inputs}
-    ordinary = {name: narrow(x, metas[name].dtype) for name, x in ordinary.items()}
+    # What is only added to the sum is zero, so that its rounding hides nothing.
+    ordinary = {
+        x.name: narrow(rng.standard_normal(shape, np.float32), dtype)
+        if x.name in factors
+        else np.zeros(shape, dtype)
+        for x in graph.inputs
+        for shape in [metas[x.name].shape]
+    }
 
     def arrays(operands: Mapping[int, Array]) -> dict[str, Array]:
         made: dict[str, Array] = {}
