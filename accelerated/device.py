@@ -26,6 +26,8 @@ _FEATURES = {
 }
 _CORE_FEATURES = ("shaderInt16", "shaderInt64", "shaderStorageBufferArrayDynamicIndexing")
 _TYPICAL_CORES = {"discrete GPU": 48, "CPU": 1}
+# One invocation that loops much longer than this runs for seconds, and its driver may give up.
+_SAFE_ITERATIONS = 2**21
 # A thread that sleeps on a fence can take 0.1 ms to wake, so a short run is awaited awake.
 _POLL_SECONDS = 0.004
 
@@ -127,7 +129,7 @@ class Device:
                 limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
             ),
             shared_bytes=limits.maxComputeSharedMemorySize,
-            loop_iterations=65535 if self.is_old_lavapipe else 2**31,
+            loop_iterations=65535 if self.is_old_lavapipe else _SAFE_ITERATIONS,
             cores=cores,
             storage_8bit="storageBuffer8BitAccess" in self.features,
             storage_16bit="storageBuffer16BitAccess" in self.features,

@@ -17,7 +17,8 @@ class Limits:
     workgroups: int
     invocations: int
     shared_bytes: int
-    # Of all loops together, in one invocation. Past it, older lavapipes silently leave each loop.
+    # Of all loops together, in one invocation. Past it, older lavapipes silently leave each loop,
+    # and other drivers may lose the device.
     loop_iterations: int
     # Workgroups that run at once. Vulkan has no portable query for this, so it only guides tuning.
     cores: int

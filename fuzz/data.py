@@ -1,11 +1,14 @@
 """Tensor data, in kinds that each expose a different sort of fault."""
 
+import functools
 import math
+import re
 from collections.abc import Callable
 
 import numpy as np
 
 from texeltwin.reference.dtypes import FLOATS, Array, Shape, narrow
+from texeltwin.shaders import BUILT_IN
 
 Random = np.random.Generator
 _SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 3.0, -3.0])
@@ -13,6 +16,13 @@ _SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 3.
 
 def _signs(rng: Random, count: int) -> Array:
     return np.where(rng.random(count) < 0.5, -1.0, 1.0)
+
+
+@functools.cache
+def _thresholds() -> Array:
+    """The numbers that our shaders compare with. A branch is most often wrong at its very edge."""
+    text = (BUILT_IN / "float_math.glsl").read_text()
+    return np.unique(np.array(re.findall(r"[<>]=? -?(\d+[.e][-\de]+)", text), float))
 
 
 def _special(rng: Random, count: int, share: float) -> Array:
@@ -44,6 +54,7 @@ _MIXED = 8192
 _INGREDIENTS: tuple[Callable[[Random, int, int], Array], ...] = (
     *_FLOAT_KINDS.values(),
     lambda rng, n, top: _signs(rng, n) * (1 + _signs(rng, n) * np.exp2(rng.uniform(-24, 0, n))),
+    lambda rng, n, top: _signs(rng, n) * rng.choice(_thresholds(), n),
     lambda rng, n, top: rng.uniform(-1.25 * top, 1.25 * top, n),
     lambda rng, n, top: _signs(rng, n) * np.exp2(rng.uniform(0, 32, n)),
 )

@@ -10,10 +10,12 @@ from texeltwin.reference.layout import MAX_RANK
 def attention(sketch: Sketch, op: str, dtype: str) -> Value:
     q = sketch.tensor(dtype, range(2, MAX_RANK + 1), kind="signed")
     *batch, queries, depth = q.dims
-    count = sketch.size(130 if q.numel < 200 else 17)
+    count, width = sketch.size(130 if q.numel < 200 else 17), sketch.size(17)
+    if q.numel < 600 and sketch.chance(30):  # Enough of both for each invocation to loop.
+        count, width = sketch.size(130, sketch.pick((9, 15, 30, 60))), sketch.size(40, 17)
     shared = sketch.broadcasting(batch)
     k = sketch.shaped([*shared, count, depth], dtype, MODERATE)
-    v = sketch.source([*shared, count, sketch.size(sketch.pick((17, 40)))], dtype)
+    v = sketch.source([*shared, count, width], dtype)
 
     def hiding(rng: Random, shape: Shape, _: int) -> Array:
         return np.where(rng.random(shape) < 0.4, -np.inf, rng.integers(-2, 1, shape)).astype(dtype)

@@ -268,6 +268,8 @@ def _power_breaks(a: Estimate, b: Estimate) -> Array:
     may_be_one: Array = (
         (a.error > 0) & (np.abs(np.abs(a.value) - 1) <= a.error) & ~np.isfinite(b.value)
     )
+    # Likewise, anything to the power of 0 is 1.
+    may_be_one = may_be_one | (np.isnan(a.value) & (b.error > 0) & b.may_be_zero())
     may_be_pole = a.may_be_zero() & ((b.value - b.error <= 0) | (b.error > 0))
     return np.asarray(whole_matters | may_return | may_be_one | may_be_pole)
 

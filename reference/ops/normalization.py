@@ -165,6 +165,8 @@ def _norm_sharing(
     normal = (x.error + 4 * ULP * sizes) * scale
     error = normal * np.abs(weight.value) + sizes * scale * weight.error
     error = error + bias.error + 2 * ULP * np.abs(bias.value)
+    # Any step on the way may be subnormal, and be flushed.
+    error = error + TINY * (1 + sizes + (1 + 2 * scale) * np.abs(weight.value))
     shift = [np.broadcast_to(weight.value, result.shape)] if centres else []
     return Sharing(dims, [centred * weight.value, *shift], error)
 
