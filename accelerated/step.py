@@ -17,7 +17,7 @@ from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import LimitError
 from texeltwin.reference.graph import Node, Placement
 from texeltwin.reference.layout import MAX_RANK, ceil_div
-from texeltwin.reference.op import Meta
+from texeltwin.reference.op import Meta, registered
 
 if TYPE_CHECKING:
     from texeltwin.accelerated.schedule import Scheduler
@@ -34,12 +34,7 @@ _PATCH = 16
 
 def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
     """Register a function from a Step and a node's attributes to the node's result."""
-
-    def register(lowering: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(ops, lowering))
-        return lowering
-
-    return register
+    return registered(LOWERINGS, ops)
 
 
 def _crossed_dims(y: Tensor, inputs: Iterable[Tensor]) -> list[int]:

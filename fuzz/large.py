@@ -7,6 +7,7 @@ import numpy as np
 from texeltwin.fuzz.ops.matrix import weight, with_followers
 from texeltwin.fuzz.sketch import GROWERS, MODERATE, Grower, Size, Sketch, Value
 from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.op import registered
 
 # Kernels, drivers and index types change their ways at these lengths.
 _EDGES = (1024, 2048, 4096, 32768, 65536) * 4 + (2**20,) * 3
@@ -41,11 +42,7 @@ _LAYERS: dict[str, Grower] = {}
 
 
 def _layer(*ops: str) -> Callable[[Grower], Grower]:
-    def register(grower: Grower) -> Grower:
-        _LAYERS.update(dict.fromkeys(ops, grower))
-        return grower
-
-    return register
+    return registered(_LAYERS, ops)
 
 
 def _varying(sketch: Sketch, top: int) -> Size:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from texeltwin.fuzz.settings import Settings
     from texeltwin.fuzz.worker import Worker
 
+_COUNTS_PROPERTY = "texeltwin_counts"
 _DEVICE_PROPERTY = "texeltwin device"
 
 
@@ -88,6 +89,8 @@ class CaseItem(pytest.Item):
         except Error as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         self.user_properties.append((_DEVICE_PROPERTY, device))
+        counts = {x: getattr(outcome.tally, x) for x in ("elements", "weak", "unjudged")}
+        self.user_properties.append((_COUNTS_PROPERTY, counts))
         if outcome.grade == Grade.KNOWN:
             pytest.xfail(outcome.detail)
         if outcome.grade != Grade.PASSED:
@@ -108,12 +111,17 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile |
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     """Read from the reports, since under xdist this process has no device."""
-    devices = {
-        value
-        for reports in terminalreporter.stats.values()
-        for report in reports
-        for name, value in getattr(report, "user_properties", ())
-        if name == _DEVICE_PROPERTY
-    }
-    for device in sorted(devices):
+    # Each phase of a test repeats its properties.
+    reports = (x for own in terminalreporter.stats.values() for x in own)
+    calls = (x for x in reports if getattr(x, "when", "") == "call")
+    replays = [x for x in (dict(call.user_properties) for call in calls) if _DEVICE_PROPERTY in x]
+    if not replays:
+        return
+    from texeltwin.fuzz.findings import Tally
+
+    total = Tally()
+    for replay in replays:
+        total += Tally(**replay[_COUNTS_PROPERTY])
+    for device in sorted({x[_DEVICE_PROPERTY] for x in replays}):
         terminalreporter.write_line(f"texeltwin replayed cases on {device}")
+    terminalreporter.write_line(total.worth)

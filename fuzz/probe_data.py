@@ -15,6 +15,7 @@ from texeltwin.fuzz.data import Random
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.estimate import FINEST_GRID
 from texeltwin.reference.layout import ceil_div
+from texeltwin.reference.op import registered
 
 # How many terms of a sparse sum are spread over it, and how many make up a cluster.
 _TERMS, _CLUSTER = 12, 6
@@ -60,11 +61,7 @@ PROBERS: dict[str, Prober] = {}
 
 
 def _probes(*ops: str) -> Callable[[Prober], Prober]:
-    def register(prober: Prober) -> Prober:
-        PROBERS.update(dict.fromkeys(ops, prober))
-        return prober
-
-    return register
+    return registered(PROBERS, ops)
 
 
 def _signs(rng: Random, shape: Shape) -> Array:
@@ -113,7 +110,7 @@ def _covers(shape: Shape, dim: int, most: int, rows: int) -> Iterator[Array]:
     def make(count: int, length: int) -> Array:
         return np.asarray((np.arange(length) + np.arange(count)[:, None] + first) % parts == 0)
 
-    for first in range(0, parts, rows)[:_MAX_ROUNDS]:  # noqa: B007  `make` reads it.
+    for first in range(0, parts, rows)[: 2 * _MAX_ROUNDS]:  # noqa: B007  `make` reads it.
         yield _by_rows(shape, [dim], make)
 
 

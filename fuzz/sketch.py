@@ -19,7 +19,7 @@ from texeltwin.reference.dtypes import DTYPES, FLOATS, Array, Scalar, Shape
 from texeltwin.reference.graph import Metas, Node, Placement, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK
-from texeltwin.reference.op import Meta
+from texeltwin.reference.op import Meta, registered
 
 T = TypeVar("T")
 # One dim, in each scenario. It is largest in the first.
@@ -77,13 +77,8 @@ WEIGHTS: dict[str, int] = {}
 
 def grows(*ops: str, weight: int = 1) -> Callable[[Grower], Grower]:
     """`weight` is how often to draw each of these ops: more where there is more code to test."""
-
-    def register(grower: Grower) -> Grower:
-        GROWERS.update(dict.fromkeys(ops, grower))
-        WEIGHTS.update(dict.fromkeys(ops, weight))
-        return grower
-
-    return register
+    WEIGHTS.update(dict.fromkeys(ops, weight))
+    return registered(GROWERS, ops)
 
 
 class Sketch:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error
 from texeltwin.reference.estimate import Estimate, stored
+
+T = TypeVar("T")
 
 
 class Meta(NamedTuple):
@@ -58,6 +60,16 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+
+
+def registered(table: dict[str, T], ops: Sequence[str]) -> Callable[[T], T]:
+    """A decorator that files a function in a table, under each of these ops."""
+
+    def register(function: T) -> T:
+        table.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
 
 
 def declare(

@@ -19,6 +19,7 @@ from texeltwin.formats.case import Case, dumps, load_case
 from texeltwin.fuzz.drawing import ENTROPY_BYTES, Drawer, Recipe
 from texeltwin.fuzz.findings import Tally
 from texeltwin.fuzz.judge import judge
+from texeltwin.fuzz.probe_data import PROBERS
 from texeltwin.fuzz.sketch import GROWERS
 from texeltwin.fuzz.strategies import ALL_OPS
 from texeltwin.reference import Error, Options, UnsupportedError
@@ -48,6 +49,7 @@ def clean(cases, backend):
 
 def test_every_op_has_all_its_parts(vulkan):
     assert OPS.keys() == LOWERINGS.keys() == GROWERS.keys()
+    assert PROBERS.keys() == {name for name, op in OPS.items() if op.terms}
 
 
 def test_the_generator_reaches_what_it_should():
