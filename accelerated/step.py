@@ -166,8 +166,8 @@ class Step:
             return
         if loops > self.max_loops:
             raise LimitError(
-                f"{self.node.label}: needs {loops} loop iterations in one invocation, and this "
-                f"driver stops at {self.limits.loop_iterations}"
+                f"{self.node.label}: needs {loops} loop iterations in one invocation, and only "
+                f"{self.max_loops} are safe on this driver"
             )
         scheduler, status = self.scheduler, None
         if failure:

@@ -279,7 +279,7 @@ def trials():
         yield f"{name}: {fault}", False, functools.partial(check_shader, name, macros)
     for name in dict.fromkeys(x[0] for x in WRONG):
         for way, backend in HONEST.items():
-            # PyTorch's own fp16 kernels keep some sums in fp16.
+            # PyTorch does not promise fp32 sums in all its fp16 kernels.
             if not (name.endswith("fp16") and way == "eager PyTorch"):
                 yield f"{name}: {way}", True, functools.partial(check_model, name, backend)
     for name in _SHADERS:

@@ -21,12 +21,11 @@ from texeltwin.fuzz.findings import Tally, Verdict
 from texeltwin.fuzz.isolate import Signature, Suspect
 from texeltwin.fuzz.known import Known, known_on
 from texeltwin.fuzz.reduce import Smallest, cut_tensors, size
-from texeltwin.fuzz.start import why_not_started
+from texeltwin.fuzz.start import require_started
 from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case, weighted
 from texeltwin.fuzz.tiers import tier_of
 from texeltwin.fuzz.worker import TIMEOUT, Worker
 from texeltwin.reference.dtypes import DTYPES, FLOATS
-from texeltwin.reference.errors import DeviceError
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES, ceil_div
 from texeltwin.reference.ops import OPS
 
@@ -155,7 +154,6 @@ class Runner:
             lambda x, large: _rare_schedule(f"{campaign.seed} {x} {large}", ops, support)
         )
         self._lap_lengths = len(self._lap(0)), len(self._rare_lap(0, True))
-        self._has_worked = not is_black_box(campaign.target)
         self._deadline = time.monotonic() + (campaign.seconds or float("inf"))
         known = known_on(campaign.known, campaign.target.backend, worker.description)
         self._reasons = {x.cause: x.reason for x in known}
@@ -187,7 +185,7 @@ class Runner:
                 self._worker.send(case)
                 current = next(cases, None)  # Drawn while the child works.
                 verdict = self._confirmed(case, self._worker.verdict())
-                self._require_started(verdict)
+                require_started(self._worker, verdict)
                 self._tally += verdict.tally.in_tier(recipe.tier)
                 self._next = number + batch.step
                 if case.graph.placements and self._worker.support and not verdict.shows_layouts:
@@ -200,15 +198,6 @@ class Runner:
                     self._tell()
         finally:
             self._tell()
-
-    def _require_started(self, verdict: Verdict) -> None:
-        """A backend that fails on everything has one thing wrong with it, and is not fuzzed."""
-        self._has_worked |= bool(verdict.tally.graphs and not verdict.finding)
-        if self._has_worked or not verdict.finding or verdict.unsupported:
-            return
-        if problem := why_not_started(self._worker):
-            raise DeviceError(f"the backend cannot run even the simplest graph. It {problem}")
-        self._has_worked = True
 
     def _tell(self, **news: Any) -> None:
         """The counts go with `next`, so that a lost worker's heir counts no case twice."""

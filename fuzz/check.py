@@ -17,6 +17,7 @@ from texeltwin.fuzz.findings import Verdict
 from texeltwin.fuzz.narrow import narrowed
 from texeltwin.fuzz.reduce import Smallest
 from texeltwin.fuzz.sharpness import Score
+from texeltwin.fuzz.start import require_started
 from texeltwin.reference.errors import DataError, Error, UnsupportedError, require
 from texeltwin.reference.files import write_atomically
 from texeltwin.reference.graph import Graph
@@ -152,6 +153,7 @@ class _Check:
         self._begin("comparing each node with the reference")
         report = self.report
         verdict = self.worker.watch(self.case, self._add)
+        require_started(self.worker, verdict)
         if verdict.unsupported:
             raise UnsupportedError(verdict.unsupported)
         report.tally, scores = verdict.tally, dict(verdict.scores)

@@ -11,6 +11,7 @@ from texeltwin.fuzz.findings import Finding, Tally, Verdict
 from texeltwin.fuzz.isolate import isolated
 from texeltwin.fuzz.known import known_on
 from texeltwin.fuzz.settings import Settings
+from texeltwin.fuzz.start import require_started
 from texeltwin.fuzz.worker import Worker
 from texeltwin.reference.errors import Error
 
@@ -49,6 +50,7 @@ def _graded(path: Path, worker: Worker, settings: Settings) -> Outcome:
         return worker.judge(case).held_to_claim()
 
     verdict = first = judge(case)
+    require_started(worker, verdict)
     if is_black_box(settings.target):  # As a campaign does, so that both give one cause.
         _, verdict = isolated(case, verdict, judge)
     return replace(_against_known(path, verdict, worker, settings), tally=first.tally)

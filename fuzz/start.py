@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from texeltwin.backends.support import Support
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.drawing import ENTROPY_BYTES, Drawer, Recipe
+from texeltwin.fuzz.findings import Verdict
 from texeltwin.fuzz.strategies import draw_case
 from texeltwin.fuzz.worker import Worker
+from texeltwin.reference.errors import DeviceError
 
 # A backend whose ops all fail, but are fewer than this, may just have a fault in each.
 _OPS_TRIED = 3
@@ -23,15 +25,17 @@ def _simplest(support: Support) -> Iterator[Case]:
             yield drawer.draw(Recipe(bytes(ENTROPY_BYTES), None))
 
 
-def why_not_started(worker: Worker) -> str:
-    """How it fails, if it fails in one way on the simplest graphs of several ops."""
-    cases = itertools.islice(_simplest(worker.support or Support()), _OPS_TRIED)
-    findings = []
-    for case in cases:
-        finding = worker.judge(case).finding
-        if not finding or not (finding.is_fatal or finding.kind == "raised"):
-            return ""
-        findings.append(finding)
-    if len(findings) < _OPS_TRIED or len({x.symptom for x in findings}) > 1:
-        return ""
-    return f"{findings[0].kind}: {findings[0].message}"
+def _is_failure_to_run(verdict: Verdict) -> bool:
+    return bool(verdict.finding and (verdict.finding.is_fatal or verdict.finding.kind == "raised"))
+
+
+def require_started(worker: Worker, verdict: Verdict) -> None:
+    """After a verdict on someone else's backend: raise if it fails in one way on everything."""
+    if worker.has_worked or not worker.support or not _is_failure_to_run(verdict):
+        return
+    tried = map(worker.judge, itertools.islice(_simplest(worker.support), _OPS_TRIED))
+    findings = [x.finding for x in itertools.takewhile(_is_failure_to_run, tried) if x.finding]
+    if len(findings) == _OPS_TRIED and len({x.symptom for x in findings}) == 1:
+        problem = f"{findings[0].kind}: {findings[0].message}"
+        raise DeviceError(f"the backend cannot run even the simplest graph. It {problem}")
+    worker.has_worked = True

@@ -65,6 +65,8 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._control: Connection | None = None
         self._nodes = self._asked = 0
+        # Whether it is known to be able to run anything at all.
+        self.has_worked = False
         self._patience = _SLOW_TIMEOUTS
         self.description, self.support = self._start()
 
@@ -165,6 +167,7 @@ class Worker:
         verdict = answer if isinstance(answer, Verdict) else Verdict(Tally(1, self._nodes), answer)
         if verdict.finding and verdict.finding.kind == "device lost":
             self.kill()
+        self.has_worked |= bool(verdict.tally.graphs and not verdict.finding)
         return verdict
 
     def judge(self, case: Case) -> Verdict:

@@ -21,7 +21,7 @@ from texeltwin.fuzz.findings import Finding, Tally, Verdict
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.results import Results
 from texeltwin.fuzz.worker import Worker
-from texeltwin.reference import Layout, State
+from texeltwin.reference import Graph, Input, Layout, Node, Placement, State
 from texeltwin.reference.errors import OracleError
 from texeltwin.reference.ops import OPS
 
@@ -148,6 +148,9 @@ def test_a_backend_that_cannot_start_gives_one_error(name, said, tmp_path, capsy
     assert run_here("fuzz", f"--backend={__name__}:{name}", "--out", tmp_path) == 3
     assert said in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+    (path := tmp_path / "a.case").write_bytes(dumps(case_of(PLUS)))
+    for command in ("replay", "check"):
+        assert run_here(command, path, f"--backend={__name__}:{name}") == 3
 
 
 class Slow(Wrapping):
@@ -228,6 +231,14 @@ def test_a_black_box_has_to_show_that_it_used_a_forced_layout():
     report = tt.check(PLUS, X, backend="reference", storage="texture_3d")
     assert not report.ok
     assert "does not show that it used the storage" in str(report)
+
+
+def test_no_invocation_loops_for_long_enough_to_lose_the_device(vulkan):
+    inputs = Input("a", "float16", (1, 1, 2**24)), Input("b", "float16", (2**24, 1))
+    nodes = (Node("matmul", ("a", "b", None), "y", {"alpha": 1}),)
+    graph = Graph(inputs, nodes, ("y",), placements={"y": Placement("texture_2d", 2)})
+    with pytest.raises(tt.LimitError, match="loop iterations"):
+        vulkan.compile(graph, tt.Options(specialized=()))
 
 
 def test_poison_does_not_steer_the_choice_of_kernels(vulkan):
