@@ -143,3 +143,19 @@ def test_a_sum_is_bounded_by_its_nonzero_terms():
     )
     given = {"x": Estimate.exact(x), "w": Estimate.exact(graph.constants["w"])}
     assert 0 < estimate(graph.nodes[0], graph.bounds, given).error.item() < 2e-6
+
+
+def test_nan_to_a_power_that_may_be_zero_may_be_one():
+    x = np.float32([1e-9, 1])
+    graph = chain({"x": x}, ("pow", [np.nan, "x"], {}))
+    exponent = Estimate(x.astype(float), np.full(2, 1e-6))
+    expected = estimate(graph.nodes[0], graph.bounds, {"x": exponent})
+    assert expected.accepts(np.float32([1, 1])).tolist() == [True, False]
+
+
+def test_a_pixel_that_fp32_cannot_place_is_unjudged():
+    x = np.zeros((1, 1, 2**21), np.float32)
+    attrs = {"size": (1, 9), "scales": (None, None), "align_corners": True}
+    graph = chain({"x": x}, ("upsample_bilinear2d", ["x"], attrs))
+    error = estimate(graph.nodes[0], graph.bounds, {"x": Estimate.exact(x)}).error
+    assert (error[0, 0] == np.inf).tolist() == [False] * 4 + [True] * 5
