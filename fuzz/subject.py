@@ -66,10 +66,6 @@ def same_bits(a: Array, b: Array) -> bool:
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
 
 
-def _stored(graph: Graph) -> dict[str, Array]:
-    return {**graph.constants, **{state.name: state.start for state in graph.states}}
-
-
 def _copied(graph: Graph) -> Graph:
     copy = replace(
         graph,
@@ -89,7 +85,7 @@ def _not_owned(message: str) -> FoundError:
 class Subject:
     def __init__(self, build: Build, graph: Graph, options: Options) -> None:
         self._graph, copy = graph, _copied(graph)
-        self._lent = _stored(copy)
+        self._lent = copy.arrays
         with _calling(Work.SLOW):
             self._program = program = build(copy, options)
             self._watched = program if isinstance(program, Observable) else None
@@ -180,6 +176,6 @@ class Subject:
     def __exit__(self, kind: object, *_: object) -> None:
         with _calling(Work.RUNNING):
             self._program.close()
-        for name, original in () if kind else _stored(self._graph).items():
+        for name, original in () if kind else self._graph.arrays.items():
             if not same_bits(self._lent[name], original):
                 raise _not_owned(f"it overwrote the graph's array {name}")

@@ -170,10 +170,14 @@ class Graph:
         """The values that must outlast the last node."""
         return (*self.outputs, *(state.next for state in self.states))
 
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """The constants, and the start of each state."""
+        return {**self.constants, **{state.name: state.start for state in self.states}}
+
     @cached_property
     def _stored(self) -> Metas:
-        arrays = {**self.constants, **{state.name: state.start for state in self.states}}
-        return {name: Meta(array.shape, dtype_of(array)) for name, array in arrays.items()}
+        return {name: Meta(array.shape, dtype_of(array)) for name, array in self.arrays.items()}
 
     @property
     def largest_sizes(self) -> list[Shape | int]:
