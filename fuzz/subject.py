@@ -117,6 +117,8 @@ class Subject:
             if not isinstance(x, np.ndarray | np.generic):
                 message = f"output {i} is a {type(x).__name__}, and not a NumPy array"
                 raise FoundError(Finding("wrong shape", message))
+            if x.dtype.kind not in "biuf":  # The checks below read its bits as integers.
+                raise FoundError(Finding("wrong shape", f"output {i} has dtype {x.dtype}"))
         outputs = [np.array(x) for x in given]
         inputs = {x.name: a for x, a in zip(self._graph.inputs, lent) if not isinstance(a, int)}
         for name, original in zip((x.name for x in self._graph.inputs), arguments):

@@ -63,6 +63,7 @@ KEPT = np.zeros_like(X)
         (COPY, lambda run, x, g: [x[0][:]], "is a view of the caller's array x"),
         (COPY, lambda run, x, g: [np.add(x[0], 0, out=KEPT)], "reused the memory of output 0"),
         (COPY, lambda run, x, g: [x[0].tolist()], "not a NumPy array"),
+        (COPY, lambda run, x, g: [x[0].astype(complex)], "has dtype complex128"),
     ],
 )
 def test_arrays_stay_the_callers(graph, change, message):
