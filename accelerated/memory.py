@@ -1,6 +1,5 @@
 """Buffers and images, and the allocations that they share."""
 
-import bisect
 import struct
 from collections.abc import Mapping, Sequence
 from enum import Enum
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from texeltwin.accelerated.device import Device
+from texeltwin.accelerated.offsets import Lifetime, arrange
 from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, number, vk
 from texeltwin.reference.dtypes import DTYPES, Array, Shape
 from texeltwin.reference.layout import round_up
@@ -41,8 +41,6 @@ _IMAGE_USAGE = (
 )
 _HOST = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 
-# The first and last step at which a resource is used.
-Lifetime = tuple[int, int]
 # An allocation, and a range of its bytes.
 Region = tuple[int, int, int]
 # VkDescriptorBufferInfo and VkDescriptorImageInfo both have this size and form.
@@ -143,37 +141,6 @@ class Image:
 
 
 Resource = Buffer | Image
-
-
-def arrange(needs: Sequence[tuple[int, int]], lifetimes: Sequence[Lifetime] | None) -> list[int]:
-    """Offsets for blocks of (size, alignment). Those whose lifetimes meet do not overlap."""
-    offsets = [0] * len(needs)
-    if lifetimes is None:
-        end = 0
-        for i, (size, alignment) in enumerate(needs):
-            offsets[i] = round_up(end, alignment)
-            end = offsets[i] + size
-        return offsets
-    # The largest go first, into the lowest gap, since small blocks fill the holes that they leave.
-    busy: dict[int, list[tuple[int, int]]] = {}
-    for i in sorted(range(len(needs)), key=lambda i: -needs[i][0]):
-        (size, alignment), steps = needs[i], range(lifetimes[i][0], lifetimes[i][1] + 1)
-        for start, end in sorted({block for step in steps for block in busy.get(step, ())}):
-            if offsets[i] + size <= start:
-                break
-            offsets[i] = max(offsets[i], round_up(end, alignment))
-        for step in steps:
-            _occupy(busy.setdefault(step, []), offsets[i], offsets[i] + size)
-    return offsets
-
-
-def _occupy(blocks: list[tuple[int, int]], start: int, end: int) -> None:
-    """Join a block to the one that it follows, to keep a wide graph's lists short."""
-    place = bisect.bisect(blocks, (start, end))
-    if place and start - blocks[place - 1][1] < ALIGNMENT:
-        blocks[place - 1] = (blocks[place - 1][0], end)
-    else:
-        blocks.insert(place, (start, end))
 
 
 class Heap:

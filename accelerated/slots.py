@@ -14,10 +14,10 @@ from texeltwin.accelerated.memory import (
     Buffer,
     Heap,
     Image,
-    Lifetime,
     Resource,
     Use,
 )
+from texeltwin.accelerated.offsets import Lifetime
 from texeltwin.accelerated.tensor import Tensor, addressable
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import Error

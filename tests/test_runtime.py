@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 import texeltwin as tt
 from texeltwin.accelerated import cache, commands
 from texeltwin.accelerated.backend import VulkanBackend
-from texeltwin.accelerated.memory import Use, arrange
+from texeltwin.accelerated.memory import Use
+from texeltwin.accelerated.offsets import arrange
 from texeltwin.accelerated.step import LOWERINGS
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge import judge
