@@ -1,6 +1,7 @@
 """Checks one model, and names the first node that goes wrong (docs/checking-a-model.md)."""
 
 import hashlib
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any
 from texeltwin.backends.registry import Target
 from texeltwin.formats.arrays import converted
 from texeltwin.formats.case import SUFFIX, Case, dumps
+from texeltwin.fuzz.check_drift import TOLERANCE, Drift, drift
 from texeltwin.fuzz.check_inputs import runs
-from texeltwin.fuzz.check_report import Drift, Report, Row
-from texeltwin.fuzz.check_trace import Moment, drift, trace
+from texeltwin.fuzz.check_report import Report, Row
+from texeltwin.fuzz.check_trace import Moment, trace
 from texeltwin.fuzz.check_worker import CheckWorker
-from texeltwin.fuzz.findings import Verdict
+from texeltwin.fuzz.findings import Finding, Verdict
 from texeltwin.fuzz.narrow import narrowed
 from texeltwin.fuzz.reduce import Smallest
 from texeltwin.fuzz.sharpness import Score
@@ -42,11 +44,13 @@ def check(
     device: int | str | None = None,
     shaders: str | Path | None = None,
     out: str | Path | None = None,
+    fp16_tolerance: float = TOLERANCE,
 ) -> Report:
     """Hold each node to the reference, on these inputs or else on generated ones.
 
     A dynamic graph also runs at its bound and at smaller shapes. The backend runs in a child
     process, so that a crash is one more finding. A failing case is saved in the folder `out`.
+    An output that fp16 puts off by more than the share `fp16_tolerance` is a finding too.
     """
     if not isinstance(graph, Graph):
         raise Error(f"expected a graph from from_torch or load, not {type(graph).__name__}")
@@ -57,6 +61,7 @@ def check(
         Options(storage=storage, packed_dim=packed_dim),
         precision,
         Path(out) if out else None,
+        fp16_tolerance=fp16_tolerance,
     )
 
 
@@ -64,6 +69,10 @@ def _alone(case: Case, moment: Moment) -> Case:
     """One node, fed with the reference's values."""
     graph = extracted(case.graph, [moment.node], moment.metas, {})
     return Case(graph, case.options, ([moment.values[x.name].copy() for x in graph.inputs],))
+
+
+def _keep_worst(rows: dict[Any, Drift], key: object, row: Drift) -> None:
+    rows[key] = max(rows.get(key, row), row, key=lambda x: x.severity)
 
 
 class _Check:
@@ -181,13 +190,18 @@ class _Check:
 
     def compare_with_fp32(self, source: Graph) -> None:
         self._begin("comparing fp16 with fp32")
-        rows, findings = self.report.drift, self.report.findings
-        for x in drift(source, self.case.graph, self.steps):
+        report, tolerance = self.report, self.report.fp16_tolerance
+        findings: dict[tuple[str, str], Finding] = {}
+        for x in drift(source, self.case.graph, self.steps, tolerance):
             if isinstance(x, Drift):
-                rows[x.value] = max(rows.get(x.value, x), x, key=lambda x: (x.overflows, x.error))
+                _keep_worst(report.drift, x.value, x)
                 self._reached(x.value)
-            elif all((x.kind, x.value) != (known.kind, known.value) for known in findings):
-                findings.append(x)
+                continue
+            _keep_worst(report.output_drift, x.number, x.drift)
+            if x.drift.lost:
+                finding = x.finding(tolerance)
+                findings.setdefault((finding.kind, finding.value), finding)
+        report.findings += sorted(findings.values(), key=lambda x: self._positions.get(x.value, 0))
 
 
 def check_runs(
@@ -199,7 +213,12 @@ def check_runs(
     out: Path | None = None,
     timeout: float = TIMEOUT,
     progress: Progress = lambda activity, share: None,
+    fp16_tolerance: float = TOLERANCE,
 ) -> Report:
+    require(
+        isinstance(fp16_tolerance, numbers.Real) and fp16_tolerance >= 0,
+        f"the fp16 tolerance must be a share such as {TOLERANCE}, not {fp16_tolerance!r}",
+    )
     runnable = in_precision(graph, precision)
     for arguments in given:
         runnable.infer(arguments)
@@ -214,6 +233,7 @@ def check_runs(
         name = f"{report.findings[0].op or 'model'}-{hashlib.sha256(data).hexdigest()[:8]}"
         report.path = out / f"{name}{SUFFIX}"
         write_atomically(report.path, data)
+    report.fp16_tolerance = float(fp16_tolerance)
     if any(isinstance(x, Meta) and x.dtype == "float16" for x in runnable.bounds.values()):
         job.compare_with_fp32(graph)
     return report

@@ -1,16 +1,17 @@
 """What checking a model gives."""
 
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from texeltwin.formats.case import Case
+from texeltwin.fuzz.check_drift import TOLERANCE, Drift
 from texeltwin.fuzz.findings import Finding, Tally
 from texeltwin.fuzz.sharpness import Score
 from texeltwin.reference.dtypes import Shape
 
-# Rounding to fp16 once costs about 0.02%, so an error of this size has another cause.
-NOTABLE_DRIFT = 0.01
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,23 +50,10 @@ class Row:
         return replace(self, weak=weak, unjudged=unjudged, judged=score.is_judged)
 
 
-@dataclass(frozen=True)
-class Drift:
-    """How one value in fp16 compared with the same in fp32, with all earlier rounding."""
-
-    value: str
-    op: str
-    origin: str
-    # The largest finite magnitude in fp32.
-    peak: float
-    # The root mean square of the difference, as a share of that of the fp32 values.
-    error: float
-    # How many elements are finite in fp32 alone.
-    overflows: int
-
-    @property
-    def mark(self) -> str:
-        return "OVERFLOW" if self.overflows else "LOSS" if self.error > NOTABLE_DRIFT else "ok"
+def _worst(rows: Collection[T], count: int, key: Callable[[T], Any]) -> list[T]:
+    """In their own order. Of equally bad ones, the earlier are kept."""
+    ranked = sorted(enumerate(rows), key=lambda x: key(x[1]), reverse=True)
+    return [row for _, row in sorted(ranked[:count], key=lambda x: x[0])]
 
 
 @dataclass
@@ -77,6 +65,9 @@ class Report:
     # By value, each from the run in which it was worst.
     rows: dict[str, Row] = field(default_factory=dict)
     drift: dict[str, Drift] = field(default_factory=dict)
+    # By each output's number: its worst drift, and the error that it is allowed.
+    output_drift: dict[int, Drift] = field(default_factory=dict)
+    fp16_tolerance: float = TOLERANCE
     tally: Tally = field(default_factory=Tally)
     # The smallest case that shows the backend's fault, and where it was saved.
     case: Case | None = None
@@ -92,9 +83,36 @@ class Report:
     def ok(self) -> bool:
         return not (self.findings or self.doubts)
 
+    @property
+    def verdict(self) -> str:
+        if not self.findings:
+            return "not a pass: " + "; ".join(self.doubts) if self.doubts else "no findings"
+        count = "1 finding" if len(self.findings) == 1 else f"{len(self.findings)} findings"
+        return "\n".join([f"failed: {count}", *map(str, self.findings)])
+
+    @property
+    def accuracy(self) -> str:
+        """A sentence on the output that fp16 does most harm to, or nothing without fp16."""
+        if not self.output_drift:
+            return ""
+        number, worst = max(self.output_drift.items(), key=lambda x: x[1].severity)
+        if worst.overflows:
+            return f"In fp16, {worst.overflows} elements of output {number} stop being finite"
+        allowed = f"{self.fp16_tolerance:.2%} is allowed"
+        return f"In fp16, the worst output is off by {worst.error:.2%}, and {allowed}"
+
+    def worst_rows(self, count: int) -> list[Row]:
+        return _worst(self.rows.values(), count, lambda x: (x.wrong, not x.ok, x.share or 0))
+
+    def worst_drift(self, count: int) -> list[Drift]:
+        """The blamed values, then the first lost ones, since the later may only inherit it."""
+        blamed = {x.value for x in self.findings}
+        return _worst(
+            self.drift.values(), count, lambda x: (x.value in blamed, x.lost, x.lost or x.error)
+        )
+
     def __str__(self) -> str:
-        verdict = "not a pass: " + "; ".join(self.doubts) if self.doubts else "no findings"
-        return "\n".join([self.tally.worth, *(list(map(str, self.findings)) or [verdict])])
+        return "\n".join(filter(None, (self.verdict, self.accuracy, self.tally.worth)))
 
     def plain(self) -> dict[str, Any]:
         return {
@@ -105,6 +123,8 @@ class Report:
             "case": self.path and str(self.path),
             "nodes": [{**asdict(x), "ok": x.ok} for x in self.rows.values()],
             "fp16": list(map(asdict, self.drift.values())),
+            "fp16_outputs": list(map(asdict, self.output_drift.values())),
+            "fp16_tolerance": self.fp16_tolerance,
             "elements": self.tally.elements,
             "weak": self.tally.weak,
             "unjudged": self.tally.unjudged,

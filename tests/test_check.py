@@ -78,10 +78,10 @@ def test_an_output_that_overflows_in_fp16_is_traced_to_its_cause():
 
 
 def test_an_overflow_that_no_output_keeps_is_shown_but_passes():
-    graph = squares(Node("div", (1e5, "big"), "y"))
+    graph = squares(Node("tanh", ("big",), "y"))
     report = tt.check(graph, np.array([300.0] * 4), precision="fp16", backend="reference")
     assert report.ok
-    assert (report.drift["big"].overflows, report.drift["y"].error) == (4, 1)
+    assert (report.drift["big"].overflows, report.drift["y"].error) == (4, 0)
 
 
 def test_the_command_exits_1_on_overflow(tmp_path):

@@ -73,7 +73,8 @@ def test_a_check_maps_its_fault_and_keeps_names_as_text(tmp_path):
     page = Page((tmp_path / "a.html").read_text())
     assert not page.tags & {"script", "img", "link"}
     assert f"wrong value: neg {MARKUP} in elementwise.comp" in page.text
-    assert done.stdout.splitlines()[-1].strip() in page.text
+    (replay,) = (x.strip() for x in done.stdout.splitlines() if "texeltwin replay" in x)
+    assert replay in page.text
     assert "never reached: 1 exp (later)" in page.text
     assert page.counts("Tensor space 3") == page.counts("Tensor space 0") == {"EXACT": 6}
     assert page.pictures["Tensor space 4"]["FAR"] == [("20", "10")]

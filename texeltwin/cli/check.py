@@ -1,3 +1,4 @@
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -33,7 +34,18 @@ if TYPE_CHECKING:
     from texeltwin.fuzz.check_report import Report
 
 
-def _print_nodes(report: "Report") -> None:
+# Enough to show a small model whole, and few enough to leave the verdict on the screen.
+_ROWS = 12
+
+
+def _print_heading(title: str, shown: int, total: int) -> None:
+    part = f": the worst {shown} of {total} (--all-rows shows every one)" if shown < total else ""
+    print(f"\n{title}{part}")
+
+
+def _print_nodes(report: "Report", count: int) -> None:
+    rows = report.worst_rows(count)
+    _print_heading("Nodes against the reference", len(rows), len(report.rows))
     print_table(
         ("", "node", "op", "result", "layout", "max error", "of bound", "weak", "unjudged"),
         (
@@ -47,16 +59,14 @@ def _print_nodes(report: "Report") -> None:
                 "" if row.share is None else f"{row.share:.3g}",
                 *(f"{x:.1%}" if x else "" for x in (row.weak, row.unjudged)),
             )
-            for row in report.rows.values()
+            for row in rows
         ),
     )
 
 
-def _print_drift(report: "Report") -> None:
-    from texeltwin.fuzz.check_report import NOTABLE_DRIFT
-
-    rows = report.drift.values()
-    print("\nfp16 against fp32")
+def _print_drift(report: "Report", count: int) -> None:
+    rows = report.worst_drift(count)
+    _print_heading("fp16 against fp32", len(rows), len(report.drift))
     print_table(
         ("", "node", "op", "largest", "rms error", "not finite"),
         (
@@ -71,15 +81,15 @@ def _print_drift(report: "Report") -> None:
             for row in rows
         ),
     )
-    if first := next((row for row in rows if row.error > NOTABLE_DRIFT), None):
-        place = f"{first.op} {first.origin or first.value}"
-        print(f"The error first passes {NOTABLE_DRIFT:.0%} at {place}")
 
 
 def check(
     model: ModelArgument,
     inputs: InputsOption = None,
     precision: PrecisionOption = None,
+    fp16_tolerance: Annotated[
+        float, typer.Option(min=0, help="The share by which fp16 may put an output off.")
+    ] = 0.05,
     method: MethodOption = None,
     weights: WeightsOption = None,
     storage: StorageOption = None,
@@ -95,6 +105,9 @@ def check(
             min=0.1, max=86400, help="Seconds after which a run has hung. Compiling gets ten times."
         ),
     ] = 300,
+    all_rows: Annotated[
+        bool, typer.Option("--all-rows", help="Print a row for every node, not only the worst.")
+    ] = False,
     json: JsonOption = None,
     html: HtmlOption = None,
 ) -> None:
@@ -114,22 +127,25 @@ def check(
         line.show(f"{activity}: {share:.0%}", time.monotonic() - started)
 
     with line.live:
-        report = check_runs(graph, given, target, options, precision, out, timeout, progress)
+        report = check_runs(
+            graph, given, target, options, precision, out, timeout, progress, fp16_tolerance
+        )
     seconds, tally = time.monotonic() - started, report.tally
-    print(f"Checked {model} on {report.device}")
+    print(report.verdict)
+    if report.path:
+        print(f"  {replay_command(report.path, target)}")
+    print(f"\nChecked {model} on {report.device}")
     for step, shapes in enumerate(report.runs):
         source = "given" if step < len(given) else "from the given data" if given else "generated"
         print(f"step {step}: {' '.join(map(str, shapes))}, {source}")
-    print()
-    _print_nodes(report)
-    if report.drift:
-        _print_drift(report)
-    print(f"\n{tally.executions} runs and {tally.probes} probes in {seconds:.1f} s")
+    print(f"{tally.executions} runs and {tally.probes} probes in {seconds:.1f} s")
+    print(*filter(None, (tally.worth, report.accuracy, *report.notes)), sep="\n")
     if report.unreached:
         print(f"{len(report.unreached)} nodes after the fault were not checked")
-    print(*report.notes, report, sep="\n")
-    if report.path:
-        print(f"  {replay_command(report.path, target)}")
+    count = sys.maxsize if all_rows else _ROWS
+    _print_nodes(report, count)
+    if report.drift:
+        _print_drift(report, count)
     write_json(json, {"model": str(model), "seconds": seconds, **report.plain()})
     if html:
         from texeltwin.html import check_page

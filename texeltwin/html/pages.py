@@ -1,15 +1,14 @@
 """Fills the templates. They escape every value, so names from users' files stay text."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import jinja2
 
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz import error_map
-from texeltwin.fuzz.check_report import NOTABLE_DRIFT, Report
+from texeltwin.fuzz.check_report import Report
 from texeltwin.fuzz.results import Results, replay_command
 from texeltwin.html.coverage import of_kind, op_rows
 from texeltwin.html.drawing import draw
@@ -19,7 +18,6 @@ from texeltwin.reference.errors import Error
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES
 
 MAX_ROWS = 400
-T = TypeVar("T")
 
 
 def _render(template: str, **values: Any) -> str:
@@ -37,7 +35,6 @@ def _render(template: str, **values: Any) -> str:
         "error_map": error_map,
         "DTYPES": DTYPES,
         "MAX_LINES": MAX_LINES,
-        "NOTABLE_DRIFT": NOTABLE_DRIFT,
         "PACKED_DIMS": PACKED_DIMS,
         "STORAGES": STORAGES,
     }
@@ -78,16 +75,10 @@ def campaign_page(results: Results) -> str:
     )
 
 
-def _worst(rows: Collection[T], key: Callable[[T], Any]) -> list[T]:
-    """As many as a page holds, in their own order."""
-    ranked = sorted(enumerate(rows), key=lambda x: key(x[1]), reverse=True)
-    return [row for _, row in sorted(ranked[:MAX_ROWS], key=lambda x: x[0])]
-
-
 def check_page(report: Report, model: str, target: Target, timeout: float) -> str:
     """Runs the failing case again, in a child process, for its error map."""
     entries = [Entry(finding) for finding in report.findings]
-    if report.case:  # That of the first finding. The others are overflows of the model's own.
+    if report.case:  # That of the first finding. The others are what fp16 does to the model.
         entries[0].case = report.case
         entries[0].replay = replay_command(report.path, target) if report.path else ""
     add_error_maps(entries, target, timeout)
@@ -100,7 +91,7 @@ def check_page(report: Report, model: str, target: Target, timeout: float) -> st
         finished=True,
         doubts=report.doubts,
         entries=entries,
-        rows=_worst(report.rows.values(), lambda x: (not x.ok, x.share or 0)),
-        drift=_worst(report.drift.values(), lambda x: (bool(x.overflows), x.error)),
+        rows=report.worst_rows(MAX_ROWS),
+        drift=report.worst_drift(MAX_ROWS),
         ops=Counter(op for row in report.rows.values() for op in row.ops),
     )
