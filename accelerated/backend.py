@@ -10,6 +10,7 @@ from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.pipelines import Pipelines
 from texeltwin.accelerated.program import VulkanProgram
 from texeltwin.accelerated.source import Sources
+from texeltwin.accelerated.vk import closer
 from texeltwin.reference.errors import LimitError
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.op import Meta
@@ -27,7 +28,7 @@ class VulkanBackend:
     ) -> None:
         sources = Sources(shaders)
         cleanup = ExitStack()
-        self.close = weakref.finalize(self, cleanup.close)
+        self.close = closer(self, cleanup.close)
         self.device = cleanup.enter_context(closing(Device(device, validate)))
         self.pipelines = cleanup.enter_context(closing(Pipelines(self.device, sources)))
         self._stand_ins = cleanup.enter_context(closing(StandIns(self.device)))

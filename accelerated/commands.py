@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.memory import WHOLE_IMAGE, Buffer, Image, Region, Resource
 from texeltwin.accelerated.pipelines import Pipeline
-from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
+from texeltwin.accelerated.vk import NULL, check, create, ffi, new, vk
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.protocol import Command, Hazard
 
@@ -78,8 +78,8 @@ class Queue:
         self.fence = ffi.new("VkFence*", create("Fence", device.handle))
 
     def close(self) -> None:
-        lib.vkDestroyCommandPool(self.device.handle, self.pool, NULL)
-        lib.vkDestroyFence(self.device.handle, self.fence[0], NULL)
+        vk.vkDestroyCommandPool(self.device.handle, self.pool, NULL)
+        vk.vkDestroyFence(self.device.handle, self.fence[0], NULL)
 
 
 class Commands:
@@ -106,11 +106,11 @@ class Commands:
         self._handles = ffi.new("VkCommandBuffer*")
         info = new("CommandBufferAllocateInfo", commandPool=queue.pool, commandBufferCount=1)
         check(
-            lib.vkAllocateCommandBuffers(queue.device.handle, info, self._handles),
+            vk.vkAllocateCommandBuffers(queue.device.handle, info, self._handles),
             "vkAllocateCommandBuffers",
         )
         self.handle = self._handles[0]
-        check(lib.vkBeginCommandBuffer(self.handle, _BEGIN), "vkBeginCommandBuffer")
+        check(vk.vkBeginCommandBuffer(self.handle, _BEGIN), "vkBeginCommandBuffer")
 
     def barrier(self, images: Sequence[Image] = ()) -> None:
         """Wait for all earlier commands, and move `images` to the general layout."""
@@ -121,7 +121,7 @@ class Commands:
     def _barrier(self, images: Sequence[Image]) -> None:
         moves = self._moves(images) if images else NULL
         stages, memory = self._stages, self._between
-        lib.vkCmdPipelineBarrier(
+        vk.vkCmdPipelineBarrier(
             self.handle, stages, stages, 0, 1, memory, 0, NULL, len(images), moves
         )
 
@@ -174,11 +174,11 @@ class Commands:
 
     def _dispatch(self, bound: Bound, grid: Grid) -> None:
         handle, pipeline = self.handle, bound.pipeline
-        lib.vkCmdBindPipeline(handle, _BIND_POINT, pipeline.handle)
-        lib.vkCmdBindDescriptorSets(
+        vk.vkCmdBindPipeline(handle, _BIND_POINT, pipeline.handle)
+        vk.vkCmdBindDescriptorSets(
             handle, _BIND_POINT, pipeline.layout, 0, 1, bound.descriptor_set, 0, NULL
         )
-        lib.vkCmdDispatch(handle, grid[0], grid[1], bound.depth)
+        vk.vkCmdDispatch(handle, grid[0], grid[1], bound.depth)
 
     def again(self, grids: list[Grid]) -> "Commands":
         """The same dispatches and barriers, with other grids."""
@@ -207,19 +207,19 @@ class Commands:
         self._touch([source], [target])
         if isinstance(source, Buffer) and isinstance(target, Buffer):
             extent = (source.offset, target.offset, min(source.nbytes, target.nbytes))
-            lib.vkCmdCopyBuffer(
+            vk.vkCmdCopyBuffer(
                 self.handle, source.handle, target.handle, 1, ffi.new("VkBufferCopy*", extent)
             )
         elif isinstance(source, Buffer) and isinstance(target, Image):
             region = _whole(source, target)
-            lib.vkCmdCopyBufferToImage(
+            vk.vkCmdCopyBufferToImage(
                 self.handle, source.handle, target.handle, _GENERAL, 1, region
             )
         else:
             assert isinstance(source, Image)
             assert isinstance(target, Buffer)
             region = _whole(target, source)
-            lib.vkCmdCopyImageToBuffer(
+            vk.vkCmdCopyImageToBuffer(
                 self.handle, source.handle, _GENERAL, target.handle, 1, region
             )
 
@@ -228,17 +228,17 @@ class Commands:
         if self._submission is None:
             # This also orders the next submission after this one, so none needs a barrier first.
             stages = _ALL_STAGES | vk.VK_PIPELINE_STAGE_HOST_BIT
-            lib.vkCmdPipelineBarrier(
+            vk.vkCmdPipelineBarrier(
                 self.handle, _ALL_STAGES, stages, 0, 1, _AT_END, 0, NULL, 0, NULL
             )
-            check(lib.vkEndCommandBuffer(self.handle), "vkEndCommandBuffer")
+            check(vk.vkEndCommandBuffer(self.handle), "vkEndCommandBuffer")
             self._submission = new(
                 "SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles
             )
         device.submit(self._submission, self._queue.fence)
 
     def close(self) -> None:
-        lib.vkFreeCommandBuffers(self._queue.device.handle, self._queue.pool, 1, self._handles)
+        vk.vkFreeCommandBuffers(self._queue.device.handle, self._queue.pool, 1, self._handles)
 
 
 def _whole(buffer: Buffer, image: Image) -> Any:

@@ -9,7 +9,7 @@ from texeltwin.accelerated.commands import Commands, Queue
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.memory import IMAGE_FORMATS, Buffer, Heap, Image, Use
 from texeltwin.accelerated.pipelines import Pipeline
-from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
+from texeltwin.accelerated.vk import NULL, check, create, ffi, new, vk
 
 _DESCRIPTOR_TYPES = (
     vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER,
@@ -35,7 +35,7 @@ class DescriptorSets:
         missing = [i for i, key in enumerate(keys) if key not in self._sets]
         for i, handle in zip(missing, self._allocate([keys[i][0] for i in missing])):
             data = ffi.from_buffer(descriptors(i))
-            lib.vkUpdateDescriptorSetWithTemplate(self._device, handle, keys[i][0].template, data)
+            vk.vkUpdateDescriptorSetWithTemplate(self._device, handle, keys[i][0].template, data)
             self._sets[keys[i]] = ffi.new("VkDescriptorSet*", handle)
         return [self._sets[key] for key in keys]
 
@@ -60,14 +60,14 @@ class DescriptorSets:
             pSetLayouts=layouts,
         )
         sets = ffi.new("VkDescriptorSet[]", count)
-        check(lib.vkAllocateDescriptorSets(self._device, info, sets), "vkAllocateDescriptorSets")
+        check(vk.vkAllocateDescriptorSets(self._device, info, sets), "vkAllocateDescriptorSets")
         return list(sets)
 
     def close(self) -> None:
         """It can be used again afterwards, as it must be once resources have moved."""
         self._sets.clear()
         while self._pools:
-            lib.vkDestroyDescriptorPool(self._device, self._pools.pop(), NULL)
+            vk.vkDestroyDescriptorPool(self._device, self._pools.pop(), NULL)
 
 
 class StandIns:

@@ -8,7 +8,7 @@ from typing import Any
 from texeltwin.accelerated.affinity import spreading_threads
 from texeltwin.accelerated.instance import Instance, names_array
 from texeltwin.accelerated.limits import Limits
-from texeltwin.accelerated.vk import NULL, check, ffi, lib, listed, new, text, vk
+from texeltwin.accelerated.vk import NULL, check, ffi, listed, new, text, vk
 from texeltwin.reference.errors import DeviceError, ValidationError
 
 # The optional features that shaders use: by struct, its extension and the members to enable.
@@ -45,7 +45,7 @@ class Device:
         self.is_cpu = self.adapter.kind == "CPU"
         self.properties = self.adapter.properties.limits
         self._memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
-        lib.vkGetPhysicalDeviceMemoryProperties(self.adapter.handle, self._memory)
+        vk.vkGetPhysicalDeviceMemoryProperties(self.adapter.handle, self._memory)
         self._memory_flags = [x.propertyFlags for x in self._memory.memoryTypes][
             : self._memory.memoryTypeCount
         ]
@@ -58,14 +58,14 @@ class Device:
     def _open(self) -> None:
         physical = self.adapter.handle
         families = listed(
-            lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", physical
+            vk.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", physical
         )
         self.family = next(
             i for i, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
         )
         self.timestamp_bits = families[self.family].timestampValidBits
         offered = listed(
-            lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", physical, NULL
+            vk.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", physical, NULL
         )
         self._extensions = {text(x.extensionName) for x in offered}
         self.features: set[str] = set()
@@ -81,7 +81,7 @@ class Device:
                 names.append(extension)
                 self.features.update(members)
         core = ffi.new("VkPhysicalDeviceFeatures*")
-        lib.vkGetPhysicalDeviceFeatures(physical, core)
+        vk.vkGetPhysicalDeviceFeatures(physical, core)
         enabled = {name: getattr(core, name) for name in _CORE_FEATURES}
         self.features.update(filter(enabled.get, enabled))
         core = ffi.new("VkPhysicalDeviceFeatures*", enabled)
@@ -103,15 +103,15 @@ class Device:
             pEnabledFeatures=core,
         )
         handle, queue = ffi.new("VkDevice*"), ffi.new("VkQueue*")
-        check(lib.vkCreateDevice(physical, info, NULL, handle), "vkCreateDevice")
-        lib.vkGetDeviceQueue(handle[0], self.family, 0, queue)
+        check(vk.vkCreateDevice(physical, info, NULL, handle), "vkCreateDevice")
+        vk.vkGetDeviceQueue(handle[0], self.family, 0, queue)
         self.handle, self._queue = handle[0], queue[0]
 
     def _query(self, kind: str, struct: str) -> Any:
         """One struct of the adapter's Features or Properties."""
         answer = new(f"PhysicalDevice{struct}")
         query = new(f"PhysicalDevice{kind}2", pNext=answer)
-        getattr(lib, f"vkGetPhysicalDevice{kind}2")(self.adapter.handle, query)
+        getattr(vk, f"vkGetPhysicalDevice{kind}2")(self.adapter.handle, query)
         return answer
 
     def _read_limits(self) -> Limits:
@@ -164,21 +164,21 @@ class Device:
     def submit(self, info: Any, fence: Any) -> None:
         """Run a VkSubmitInfo to its end. `fence` points to a fence of the caller's."""
         with self._queue_lock:
-            check(lib.vkQueueSubmit(self._queue, 1, info, fence[0]), "vkQueueSubmit")
+            check(vk.vkQueueSubmit(self._queue, 1, info, fence[0]), "vkQueueSubmit")
         try:
             if not self.is_cpu:
                 self._poll(fence[0])
         finally:  # Even after Ctrl-C the work must end, before its memory is used again or freed.
             try:
-                check(lib.vkWaitForFences(self.handle, 1, fence, 1, 2**64 - 1), "vkWaitForFences")
+                check(vk.vkWaitForFences(self.handle, 1, fence, 1, 2**64 - 1), "vkWaitForFences")
             finally:
-                lib.vkResetFences(self.handle, 1, fence)
+                vk.vkResetFences(self.handle, 1, fence)
         if self.instance.messages:
             self.check_messages()
 
     def _poll(self, fence: Any) -> None:
         end = time.perf_counter() + _POLL_SECONDS
-        while lib.vkGetFenceStatus(self.handle, fence) == vk.VK_NOT_READY:
+        while vk.vkGetFenceStatus(self.handle, fence) == vk.VK_NOT_READY:
             if time.perf_counter() > end:
                 return
 
@@ -188,6 +188,6 @@ class Device:
             raise ValidationError("\n".join(dict.fromkeys(messages)))
 
     def close(self) -> None:
-        lib.vkDestroyDevice(self.handle, NULL)
+        vk.vkDestroyDevice(self.handle, NULL)
         self.instance.close()
         self.check_messages()

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import threading
+import zlib
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,19 @@ def library_folder() -> Path:
         ) from None
 
 
+def _library_paths() -> list[Path]:
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    names = ("glslang", "SPIRV", "glslang-default-resource-limits")
+    paths = (library_folder() / f"lib{name}.{suffix}" for name in names)
+    return [path for path in paths if path.exists()]
+
+
+@functools.cache
+def fingerprint() -> str:
+    """Differs between builds of the compiler, wherever they are installed."""
+    return " ".join(str(zlib.crc32(path.read_bytes())) for path in _library_paths())
+
+
 class _Library:
     """Each function from whichever library has it: releases of glslang divide them differently."""
 
@@ -73,13 +87,8 @@ class _Library:
 
         self.ffi = cffi.FFI()
         self.ffi.cdef(_DECLARATIONS)
-        suffix = "dylib" if sys.platform == "darwin" else "so"
-        names = ("glslang", "SPIRV", "glslang-default-resource-limits")
-        paths = [library_folder() / f"lib{name}.{suffix}" for name in names]
         try:
-            self._parts = [
-                self.ffi.dlopen(str(x), self.ffi.RTLD_GLOBAL) for x in paths if x.exists()
-            ]
+            self._parts = [self.ffi.dlopen(str(x), self.ffi.RTLD_GLOBAL) for x in _library_paths()]
         except OSError as error:
             raise DeviceError(f"the shader compiler does not load: {error}") from None
         self.initialize_process()

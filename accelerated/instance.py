@@ -3,7 +3,8 @@
 import os
 from typing import Any, NamedTuple
 
-from texeltwin.accelerated.vk import INSTALL_ADVICE, NULL, check, ffi, lib, listed, new, text, vk
+from texeltwin.accelerated.loader import install_advice
+from texeltwin.accelerated.vk import NULL, api_version, check, ffi, listed, new, text, vk
 from texeltwin.reference.errors import DeviceError
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
@@ -34,9 +35,7 @@ class Instance:
     def __init__(self, validate: bool = False) -> None:
         self.messages: list[str] = []
         self._messenger = None
-        available = listed(
-            lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL
-        )
+        available = listed(vk.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL)
         # MoltenVK is listed only for those who ask.
         portable = {text(x.extensionName) for x in available} & {"VK_KHR_portability_enumeration"}
         debugging = ["VK_EXT_debug_utils", "VK_EXT_validation_features"] * validate
@@ -54,7 +53,7 @@ class Instance:
         if validate:
             # Recent layers ignore what shaders read and write unless this is set.
             os.environ.setdefault("VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
-        application = new("ApplicationInfo", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0))
+        application = new("ApplicationInfo", apiVersion=api_version(1, 3))
         info = new(
             "InstanceCreateInfo",
             pNext=features if validate else NULL,
@@ -66,18 +65,18 @@ class Instance:
             ppEnabledExtensionNames=extensions,
         )
         handle = ffi.new("VkInstance*")
-        result = lib.vkCreateInstance(info, NULL, handle)
+        result = vk.vkCreateInstance(info, NULL, handle)
         if result == vk.VK_ERROR_LAYER_NOT_PRESENT:
             raise DeviceError(f"{VALIDATION_LAYER} is missing: install vulkan-validationlayers")
         if result == vk.VK_ERROR_INCOMPATIBLE_DRIVER:
-            raise DeviceError(f"no Vulkan driver is installed. {INSTALL_ADVICE}")
+            raise DeviceError(f"no Vulkan driver is installed. {install_advice()}")
         check(result, "vkCreateInstance")
         self.handle = handle[0]
         if validate:
             self._listen()
 
     def function(self, name: str) -> Any:
-        return ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(self.handle, name.encode()))
+        return ffi.cast(f"PFN_{name}", vk.vkGetInstanceProcAddr(self.handle, name.encode()))
 
     def _listen(self) -> None:
         def receive(_severity: int, _kind: int, data: Any, _user: Any) -> int:
@@ -100,13 +99,13 @@ class Instance:
     def adapters(self) -> list[Adapter]:
         """The devices with Vulkan 1.1 or later, the best first."""
         found = []
-        for handle in listed(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", self.handle):
+        for handle in listed(vk.vkEnumeratePhysicalDevices, "VkPhysicalDevice", self.handle):
             info = ffi.new("VkPhysicalDeviceProperties*")
-            lib.vkGetPhysicalDeviceProperties(handle, info)
-            if info.apiVersion >= vk.VK_MAKE_VERSION(1, 1, 0):
+            vk.vkGetPhysicalDeviceProperties(handle, info)
+            if info.apiVersion >= api_version(1, 1):
                 found.append(Adapter(handle, text(info.deviceName), _KINDS[info.deviceType], info))
         if not found:
-            raise DeviceError(f"no driver has a Vulkan 1.1 device. {INSTALL_ADVICE}")
+            raise DeviceError(f"no driver has a Vulkan 1.1 device. {install_advice()}")
         return sorted(found, key=lambda adapter: _PREFERENCE.index(adapter.kind))
 
     def choose(self, wanted: int | str | None) -> Adapter:
@@ -123,4 +122,4 @@ class Instance:
     def close(self) -> None:
         if self._messenger:
             self.function("vkDestroyDebugUtilsMessengerEXT")(self.handle, self._messenger, NULL)
-        lib.vkDestroyInstance(self.handle, NULL)
+        vk.vkDestroyInstance(self.handle, NULL)

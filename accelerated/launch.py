@@ -26,7 +26,7 @@ from texeltwin.accelerated.observe import divide
 from texeltwin.accelerated.pipelines import Pipeline
 from texeltwin.accelerated.source import expand
 from texeltwin.accelerated.spirv import MAGIC, Slot
-from texeltwin.accelerated.vk import NULL, create, ffi, lib, number, vk
+from texeltwin.accelerated.vk import NULL, create, ffi, number, vk
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.layout import Layout
@@ -170,7 +170,7 @@ class Launcher:
                 commands.copy(buffer, resource)
             if None in launch.blocks:
                 pushed, stage = ffi.from_buffer(launch.blocks[None]), vk.VK_SHADER_STAGE_COMPUTE_BIT
-                lib.vkCmdPushConstants(
+                vk.vkCmdPushConstants(
                     commands.handle, pipeline.layout, stage, 0, len(pushed), pushed
                 )
             x, y, z = launch.workgroups

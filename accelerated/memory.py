@@ -9,7 +9,7 @@ import numpy as np
 
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.offsets import Lifetime, arrange
-from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, number, vk
+from texeltwin.accelerated.vk import NULL, check, create, ffi, new, number, vk
 from texeltwin.reference.dtypes import DTYPES, Array, Shape
 from texeltwin.reference.layout import round_up
 
@@ -119,7 +119,7 @@ class Image:
             usage=_IMAGE_USAGE,
         )
         needs = ffi.new("VkMemoryRequirements*")
-        lib.vkGetImageMemoryRequirements(device.handle, self.handle, needs)
+        vk.vkGetImageMemoryRequirements(device.handle, self.handle, needs)
         return needs
 
     def attach(self, device: Device, region: Region) -> None:
@@ -136,7 +136,7 @@ class Image:
         self.descriptor = pack_descriptor(0, number(self.view), vk.VK_IMAGE_LAYOUT_GENERAL)
 
     def release(self, device: Device) -> None:
-        lib.vkDestroyImageView(device.handle, self.view or NULL, NULL)
+        vk.vkDestroyImageView(device.handle, self.view or NULL, NULL)
         self.view = None
 
 
@@ -184,7 +184,7 @@ class Heap:
         key, buffer = number(self._memory), number(self._buffer)
         for resource, offset, (size, _) in zip(resources, offsets, needs):
             if isinstance(resource, Image):
-                bound = lib.vkBindImageMemory(device.handle, resource.handle, self._memory, offset)
+                bound = vk.vkBindImageMemory(device.handle, resource.handle, self._memory, offset)
                 check(bound, "vkBindImageMemory")
                 resource.attach(device, (key, offset, offset + size))
                 continue
@@ -197,19 +197,19 @@ class Heap:
         device = self._device.handle
         self._buffer = create("Buffer", device, size=self.nbytes, usage=_BUFFER_USAGE)
         needs, memory = ffi.new("VkMemoryRequirements*"), ffi.new("VkDeviceMemory*")
-        lib.vkGetBufferMemoryRequirements(device, self._buffer, needs)
+        vk.vkGetBufferMemoryRequirements(device, self._buffer, needs)
         # A preferred type may be a small window onto device memory, and full.
         for index in self._device.memory_types(allowed & needs.memoryTypeBits, *use.value):
             info = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
-            if (result := lib.vkAllocateMemory(device, info, NULL, memory)) == vk.VK_SUCCESS:
+            if (result := vk.vkAllocateMemory(device, info, NULL, memory)) == vk.VK_SUCCESS:
                 break
         check(result, f"allocating {needs.size} bytes")
         self._memory = memory[0]
-        check(lib.vkBindBufferMemory(device, self._buffer, self._memory, 0), "vkBindBufferMemory")
+        check(vk.vkBindBufferMemory(device, self._buffer, self._memory, 0), "vkBindBufferMemory")
         if use is Use.DEVICE:
             return None
         pointer = ffi.new("void**")
-        check(lib.vkMapMemory(device, self._memory, 0, self.nbytes, 0, pointer), "vkMapMemory")
+        check(vk.vkMapMemory(device, self._memory, 0, self.nbytes, 0, pointer), "vkMapMemory")
         return np.frombuffer(ffi.buffer(pointer[0], self.nbytes), np.uint8)
 
     def close(self) -> None:
@@ -217,7 +217,7 @@ class Heap:
         while self._images:
             image = self._images.pop()
             image.release(self._device)
-            lib.vkDestroyImage(device, image.handle, NULL)
-        lib.vkDestroyBuffer(device, self._buffer, NULL)
-        lib.vkFreeMemory(device, self._memory, NULL)
+            vk.vkDestroyImage(device, image.handle, NULL)
+        vk.vkDestroyBuffer(device, self._buffer, NULL)
+        vk.vkFreeMemory(device, self._memory, NULL)
         self._buffer = self._memory = NULL

@@ -19,7 +19,7 @@ from texeltwin.accelerated.source import (
     Kernel,
     Sources,
 )
-from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, new, vk
+from texeltwin.accelerated.vk import NULL, check, closer, create, ffi, new, vk
 
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 _DESCRIPTOR_BYTES = 24
@@ -66,7 +66,7 @@ class Pipeline:
         **stage_fields: Any,
     ) -> None:
         made: list[tuple[str, Any]] = []
-        self.close = weakref.finalize(self, _destroy, device, made)
+        self.close = closer(self, _destroy, device, made)
 
         def make(kind: str, **fields: Any) -> Any:
             made.append((kind, create(kind, device, **fields)))
@@ -105,7 +105,7 @@ class Pipeline:
         stage = new("PipelineShaderStageCreateInfo", **stage_fields)
         info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
         handle = ffi.new("VkPipeline*")
-        result = lib.vkCreateComputePipelines(device, driver_cache, 1, info, NULL, handle)
+        result = vk.vkCreateComputePipelines(device, driver_cache, 1, info, NULL, handle)
         check(result, f"compiling {name}")
         self.handle = handle[0]
         made.append(("Pipeline", self.handle))
@@ -113,7 +113,7 @@ class Pipeline:
 
 def _destroy(device: Any, made: list[tuple[str, Any]]) -> None:
     for kind, handle in reversed(made):
-        getattr(lib, f"vkDestroy{kind}")(device, handle, NULL)
+        getattr(vk, f"vkDestroy{kind}")(device, handle, NULL)
 
 
 class Pipelines:
@@ -152,13 +152,13 @@ class Pipelines:
 
     def _make(self, kernel: Kernel, params: Mapping[str, Any]) -> Pipeline:
         text = self._sources.text(kernel, params)
-        key = f"{glslang.library_folder()}\n{_rewriter() if kernel.instrumented else ''}\n{text}"
+        key = f"{glslang.fingerprint()}\n{_rewriter() if kernel.instrumented else ''}\n{text}"
         spirv = cache.load(key)
         if spirv is None:
             spirv = glslang.compile_glsl(text)
             spirv = instrument.instrumented(spirv) if kernel.instrumented else spirv
             cache.save(key, spirv)
-        full = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        full = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         flags = full if "COOPERATIVE" in dict(kernel.defines) else 0
         device, bindings = self._device.handle, _bindings(kernel)
         return Pipeline(device, kernel.shader, bindings, spirv, self._driver_cache, flags=flags)
@@ -169,15 +169,15 @@ class Pipelines:
             if self._saved == self.created:
                 return
             self._saved, size = self.created, ffi.new("size_t*")
-            lib.vkGetPipelineCacheData(self._device.handle, self._driver_cache, size, NULL)
+            vk.vkGetPipelineCacheData(self._device.handle, self._driver_cache, size, NULL)
             # It cannot be trimmed, so an overgrown one starts again.
             data = ffi.new("char[]", size[0] if size[0] <= _MAX_DRIVER_CACHE_BYTES else 0)
             size[0] = len(data)
-            lib.vkGetPipelineCacheData(self._device.handle, self._driver_cache, size, data)
+            vk.vkGetPipelineCacheData(self._device.handle, self._driver_cache, size, data)
             cache.save(self._cache_key, bytes(ffi.buffer(data, size[0])))
 
     def close(self) -> None:
         self.save()
         for pipeline in list(self._alive.values()):
             pipeline.close()
-        lib.vkDestroyPipelineCache(self._device.handle, self._driver_cache, NULL)
+        vk.vkDestroyPipelineCache(self._device.handle, self._driver_cache, NULL)

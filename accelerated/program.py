@@ -1,7 +1,6 @@
 """A graph on the device: prepacked once, recorded once for each shape, and replayed."""
 
 import functools
-import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -18,6 +17,7 @@ from texeltwin.accelerated.observe import Runnable, observe
 from texeltwin.accelerated.schedule import Schedule, Scheduler, Stage, Upload
 from texeltwin.accelerated.slots import Slots
 from texeltwin.accelerated.timing import time_stages
+from texeltwin.accelerated.vk import closer
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import DataError, Error, require
 from texeltwin.reference.graph import Graph
@@ -81,7 +81,7 @@ class VulkanProgram:
         self.compile_piece = functools.partial(build, binder=binder)
         self._graph, self._poison, self._binder = graph, options.poison, binder
         self._cleanup = ExitStack()
-        self.close = weakref.finalize(self, self._cleanup.close)
+        self.close = closer(self, self._cleanup.close)
         device = binder.device
         self._queue = self._cleanup.enter_context(closing(Queue(device)))
         self.slots = self._cleanup.enter_context(

@@ -6,7 +6,7 @@ from contextlib import closing
 from texeltwin.accelerated.commands import Commands, Queue
 from texeltwin.accelerated.memory import Resource
 from texeltwin.accelerated.observe import Runnable
-from texeltwin.accelerated.vk import NULL, check, create, ffi, lib, vk
+from texeltwin.accelerated.vk import NULL, check, create, ffi, vk
 from texeltwin.reference.errors import UnsupportedError
 from texeltwin.reference.protocol import Timing
 
@@ -28,24 +28,22 @@ def time_stages(
     )
     try:
         with closing(Commands(queue, fresh)) as commands:
-            lib.vkCmdResetQueryPool(commands.handle, pool, 0, count)
+            vk.vkCmdResetQueryPool(commands.handle, pool, 0, count)
             for i in range(count):
                 if i:
                     commands.dispatch(dispatches[i - 1][2])
                     commands.barrier()
-                lib.vkCmdWriteTimestamp(
+                vk.vkCmdWriteTimestamp(
                     commands.handle, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, i
                 )
             # Some drivers compile a shader when it first runs.
             commands.run()
             commands.run()
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        result = lib.vkGetQueryPoolResults(
-            device.handle, pool, 0, count, 8 * count, ticks, 8, flags
-        )
+        result = vk.vkGetQueryPoolResults(device.handle, pool, 0, count, 8 * count, ticks, 8, flags)
         check(result, "vkGetQueryPoolResults")
     finally:
-        lib.vkDestroyQueryPool(device.handle, pool, NULL)
+        vk.vkDestroyQueryPool(device.handle, pool, NULL)
     seconds = device.properties.timestampPeriod * 1e-9
     times = [(tick - ticks[0]) % 2**device.timestamp_bits * seconds for tick in ticks]
     return [

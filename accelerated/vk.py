@@ -1,28 +1,39 @@
-"""The boundary to the `vulkan` package.
+"""The boundary to the Vulkan loader, by way of the `vulkan` package's declarations.
 
-We call its raw library: the wrappers cost four times as much, and free nested structs too early.
-A pointer stored in a struct does not keep its target alive, so hold each target in a variable.
+We call the raw library: the package's wrappers cost four times as much, and free nested structs too
+early. A pointer stored in a struct does not keep its target alive, so hold each one in a variable.
 """
 
 import functools
+import os
 import re
+import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+from texeltwin.accelerated.loader import declarations, open_loader
 from texeltwin.reference.errors import DeviceError, DeviceLostError
 
-INSTALL_ADVICE = (
-    "On Debian or Ubuntu, `apt-get install libvulkan1 mesa-vulkan-drivers` gives the loader and "
-    "drivers, with one that needs no GPU. Elsewhere, install the Vulkan loader and a driver."
-)
-
-try:
-    import vulkan as vk
-except OSError:
-    raise DeviceError(f"the Vulkan loader is not installed. {INSTALL_ADVICE}") from None
-
-ffi, lib = vk.ffi, vk.lib
+ffi = declarations()
+# Both the functions and the constants.
+vk = open_loader(ffi, sys.platform)
 NULL = ffi.NULL
-__all__ = ["NULL", "ffi", "lib", "vk"]
+
+
+def api_version(major: int, minor: int) -> int:
+    return major << 22 | minor << 12
+
+
+def closer(
+    owner: object, close: Callable[..., object], *arguments: Any
+) -> "weakref.finalize[..., Any]":
+    """Calls `close` once: when called, when `owner` is collected, or when the process exits.
+
+    Not in a forked child, which has none of the driver's threads and would wait for them for ever.
+    """
+    process = os.getpid()
+    return weakref.finalize(owner, lambda: os.getpid() == process and close(*arguments))
 
 
 def check(result: int, call: str) -> None:
@@ -50,7 +61,7 @@ def create(kind: str, device: Any, **fields: Any) -> Any:
     """Call `vkCreate<kind>` with these fields in its create info."""
     handle = ffi.new(f"Vk{kind}*")
     info = new(f"{kind}CreateInfo", **fields)
-    check(getattr(lib, f"vkCreate{kind}")(device, info, NULL, handle), f"vkCreate{kind}")
+    check(getattr(vk, f"vkCreate{kind}")(device, info, NULL, handle), f"vkCreate{kind}")
     return handle[0]
 
 
