@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from texeltwin.accelerated.dispatch import STORAGE_CODES, Choice
 from texeltwin.accelerated.instrument import SHADOW_BYTES
+from texeltwin.accelerated.overlay import INCLUDE, shader_texts
 from texeltwin.reference.dtypes import DTYPES
-from texeltwin.reference.errors import Error, ShaderError
+from texeltwin.reference.errors import ShaderError
 from texeltwin.reference.layout import ceil_div
 from texeltwin.reference.protocol import Hazard
-from texeltwin.shaders import BUILT_IN, shader_files
 
 # These bindings come first in every kernel, and then its tensors'.
 PARAMS_BINDING, STATUS_BINDING, STRAY_BINDING = 0, 1, 2
@@ -64,13 +64,7 @@ class Sources:
     """The shader files, with those in `overlay` taking the place of the built-in ones."""
 
     def __init__(self, overlay: Path | None = None) -> None:
-        paths = {path.name: path for path in shader_files(BUILT_IN)}
-        if overlay is not None:
-            replacements = {path.name: path for path in shader_files(overlay)}
-            if not replacements.keys() & paths.keys():
-                raise Error(f"{overlay} holds no file named like a shader in {BUILT_IN}")
-            paths |= replacements
-        self._texts = {name: x.read_text("utf-8-sig", "replace") for name, x in paths.items()}
+        self._texts = shader_texts(overlay)
 
     def _expand(self, name: str) -> str:
         return expand(self._texts.get, name)
@@ -120,7 +114,7 @@ def expand(read: Callable[[str], str | None], name: str, within: tuple[str, ...]
         line = text.count("\n", 0, match.start()) + 2
         return f'{expand(read, match[1], (*within, name))}\n#line {line} "{name}"'
 
-    return f'#line 1 "{name}"\n' + re.sub(r'(?m)^[ \t]*#include "(.+)".*', include, text)
+    return f'#line 1 "{name}"\n' + INCLUDE.sub(include, text)
 
 
 def _declare_port(port: Port, binding: int) -> Iterator[str]:

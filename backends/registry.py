@@ -1,22 +1,27 @@
 """Backends by name."""
 
 import functools
+import inspect
 import os
 import pkgutil
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
+from texeltwin.accelerated.overlay import shader_texts
 from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.support import Guarded
 from texeltwin.reference.errors import Error
 from texeltwin.reference.protocol import Backend
-from texeltwin.shaders import shader_files
 
 ENTRY_POINTS = "texeltwin.backends"
 # After an ExecuTorch backend's name. Being part of the name, it works wherever a name does.
 EXPORT = "+export"
+# A user's class or function gets each of these that it has a parameter for.
+_MAKER_OPTIONS = ("device", "validate")
 _EXECUTORCH = {f"executorch-{x}": x for x in ("portable", "vulkan", "xnnpack")}
 
 
@@ -31,6 +36,25 @@ class Target:
     shaders: Path | None = None
     validate: bool = False
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those beside the backend's name that are set."""
+        options = {"device": self.device, "shaders": self.shaders, "validate": self.validate}
+        return {name: x for name, x in options.items() if x is not None and x is not False}
+
+    def require_honoured(self, honoured: Collection[str] = ()) -> None:
+        """A run that ignored an option would pass for a test of something that it never ran."""
+        if ignored := [name for name in self.options if name not in honoured]:
+            names = " or ".join(f"`{name}`" for name in ignored)
+            raise Error(f"the backend {self.backend} cannot honour {names}: leave that out")
+
+    def shader_texts(self) -> dict[str, str]:
+        """The shaders that it runs, by name. Only our Vulkan twin has any."""
+        if self.backend == "vulkan":
+            return shader_texts(self.shaders)
+        self.require_honoured(_MAKER_OPTIONS)
+        return {}
+
 
 def executorch_runtime(name: str) -> tuple[str, bool] | None:
     """For an ExecuTorch backend, which runtime it is and whether to go through the exporter."""
@@ -38,9 +62,9 @@ def executorch_runtime(name: str) -> tuple[str, bool] | None:
     return (runtime, name.endswith(EXPORT)) if runtime else None
 
 
-def _foreign(name: str) -> Backend:
+def _foreign(target: Target) -> Backend:
     """From `module:object` or an entry point. The object is a backend, or makes one if called."""
-    installed = entry_points(group=ENTRY_POINTS)
+    name, installed = target.backend, entry_points(group=ENTRY_POINTS)
     if ":" not in name and name not in installed.names:
         known = ", ".join(["vulkan", "reference", "torch", *_EXECUTORCH, *sorted(installed.names)])
         raise Error(f"unknown backend {name!r}: choose {known}, or module:object")
@@ -49,7 +73,10 @@ def _foreign(name: str) -> Backend:
     try:
         found = pkgutil.resolve_name(name) if ":" in name else installed[name].load()
         is_maker = isinstance(found, type) or (callable(found) and not hasattr(found, "compile"))
-        backend: Backend = found() if is_maker else found
+        target.require_honoured(
+            inspect.signature(found).parameters if is_maker and target.options else ()
+        )
+        backend: Backend = found(**target.options) if is_maker else found
     except Error:
         raise
     except Exception as error:
@@ -62,29 +89,29 @@ def open_backend(target: Target) -> Backend:
 
     An edited shader gets a new one, and so does a forked child, where an inherited device hangs.
     """
-    overlay = (
-        tuple(path.read_bytes() for path in shader_files(target.shaders)) if target.shaders else ()
-    )
+    overlay = tuple(target.shader_texts().items()) if target.shaders else ()
     return _open(target, overlay, os.getpid())
 
 
 @functools.cache
 def _open(target: Target, _overlay: object, _process: int) -> Backend:
-    if target.backend == "reference":
-        return ReferenceBackend()
     if target.backend == "vulkan":
         from texeltwin.accelerated.backend import VulkanBackend
 
         return VulkanBackend(target.device, target.shaders, target.validate)
+    which = executorch_runtime(target.backend)
+    if not which and target.backend not in ("reference", "torch"):
+        return Guarded(_foreign(target))
+    target.require_honoured()
+    if which:
+        from texeltwin.backends.executorch import ExecuTorchBackend
+
+        return Guarded(ExecuTorchBackend(*which))
     if target.backend == "torch":
         from texeltwin.backends.torch import TorchBackend
 
         return TorchBackend()
-    if which := executorch_runtime(target.backend):
-        from texeltwin.backends.executorch import ExecuTorchBackend
-
-        return Guarded(ExecuTorchBackend(*which))
-    return Guarded(_foreign(target.backend))
+    return ReferenceBackend()
 
 
 def resolve(
@@ -93,4 +120,6 @@ def resolve(
     """A backend as users give it: by its name, or as their own object."""
     if isinstance(backend, str):
         return open_backend(Target(backend, device, shaders))
-    return Guarded(backend)
+    guarded = Guarded(backend)
+    Target(guarded.description, device, shaders).require_honoured()  # It is open already.
+    return guarded

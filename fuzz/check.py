@@ -54,6 +54,7 @@ def check(
     """
     if not isinstance(graph, Graph):
         raise Error(f"expected a graph from from_torch or load, not {type(graph).__name__}")
+    require(isinstance(backend, str), "the backend runs in a child process, so give its name")
     return check_runs(
         graph,
         [converted(graph.inputs, inputs)] if inputs else [],

@@ -58,6 +58,7 @@ class Controller:
 
     def __init__(self, campaign: Campaign, gateways: Sequence[str], receive: Send) -> None:
         self._campaign, self._receive = campaign, receive
+        campaign.target.shader_texts()  # The workers are not sent a misnamed file, to refuse it.
         self._batches = campaign.batches(len(gateways))
         self._survivors = list(gateways)
         self._is_first = True

@@ -29,17 +29,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--texeltwin-backend", metavar="BACKEND", help="What to replay .case files on.")
 
 
-def _settings(config: pytest.Config) -> "Settings":
+def _settings(config: pytest.Config, backend: str | None = None) -> "Settings":
     from texeltwin.fuzz.settings import find_settings
 
     settings = find_settings(config.rootpath)
+    settings = settings.overridden(backend=backend or settings.backend)
     devices = config.getoption("texeltwin_device") or [settings.device]
     worker = getattr(config, "workerinput", {}).get("workerid", "gw0")
-    return replace(
-        settings,
-        backend=config.getoption("texeltwin_backend") or settings.backend,
-        device=devices[int(worker.removeprefix("gw")) % len(devices)],
-    )
+    return replace(settings, device=devices[int(worker.removeprefix("gw")) % len(devices)])
 
 
 @pytest.fixture(scope="session")
@@ -63,7 +60,8 @@ class _Replayer:
     def _opened(self) -> tuple["Worker", "Settings"]:
         from texeltwin.fuzz.worker import Worker
 
-        settings, stack = _settings(self._config), contextlib.ExitStack()
+        settings = _settings(self._config, self._config.getoption("texeltwin_backend"))
+        stack = contextlib.ExitStack()
         self._config.add_cleanup(stack.close)
         return stack.enter_context(Worker(settings.target, settings.timeout)), settings
 

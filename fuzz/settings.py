@@ -4,7 +4,7 @@ import difflib
 import os
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,12 @@ class Settings(Target):
     @property
     def target(self) -> Target:
         return Target(self.backend, self.device, self.shaders, self.validate)
+
+    def overridden(self, **typed: Any) -> "Settings":
+        """With these options. A project's device, shaders and validation go with its backend."""
+        if typed.get("backend", self.backend) not in (self.backend, "vulkan"):
+            typed = vars(Target()) | typed
+        return replace(self, **typed)
 
 
 # What a value must be, in words and as a test.

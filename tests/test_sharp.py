@@ -79,7 +79,8 @@ def out_of_range():
 def test_a_node_that_cannot_be_judged_is_not_ok(backend):
     report = tt.check(*out_of_range(), backend=backend)
     assert (report.ok, report.findings, report.rows["y0"].mark) == (False, [], "UNJUDGED")
-    assert "100.00% unjudged\nnot a pass: cast (y0) could not be judged" in str(report)
+    assert str(report).startswith("not a pass: cast (y0) could not be judged\n")
+    assert str(report).endswith("100.00% unjudged")
     with pytest.raises(tt.Error, match="could not judge y0"):
         tt.assert_agrees(*out_of_range(), backend=backend)
 

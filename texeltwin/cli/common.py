@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import replace
+import sys
 from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -73,7 +73,13 @@ def settings_with(context: typer.Context, **options: Any) -> "Settings":
         source = context.get_parameter_source(name)
         return source is not None and source.name == "COMMANDLINE"
 
-    return replace(find_settings(), **{name: x for name, x in options.items() if is_typed(name)})
+    project, typed = find_settings(), {name: x for name, x in options.items() if is_typed(name)}
+    settings = project.overridden(**typed)
+    for name in project.options:
+        if name not in settings.options and name not in typed:
+            note = f"the project's `{name}` is for {project.backend}, and is not used"
+            print(f"warning: {note}", file=sys.stderr)
+    return settings
 
 
 def require_writable(*paths: Path | None) -> None:
