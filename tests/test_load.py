@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import struct
 import subprocess
 import sys
 from dataclasses import replace
@@ -121,6 +122,25 @@ def test_a_saved_case(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["vulkan-external_weights", "xnnpack-external_weights"])
+def test_weights_as_executorch_0_6_lays_them_out(name, tmp_path):
+    case = sample(f"{name}.pte")
+    (path,) = case.path.parent.glob("*.ptd")
+    named = Segmented(memoryview(path.read_bytes()), schemas.WEIGHTS, schemas.WEIGHTS_HEADER).named
+    segment, tensors = b"", []
+    for key, data in named.items():
+        tensors.append(Record(key=key, segment=0, offset=len(segment)))
+        segment += bytes(data) + bytes(-len(data) % 16)
+    root = Record(alignment=16, tensors=tensors, segments=[Record(size=len(segment))], named=[])
+    flat = schemas.WEIGHTS_0_6.encode(root)
+    # The header goes after the identifier, which moves the root table back.
+    header = struct.pack("<4sI4Q8x", b"FH01", 40, 48, len(flat), 48 + len(flat), len(segment))
+    start = struct.pack("<I", struct.unpack_from("<I", flat)[0] + len(header))
+    (tmp_path / "old.ptd").write_bytes(start + flat[4:8] + header + flat[8:] + segment)
+    with program(tt.load(case.path, weights=tmp_path / "old.ptd")) as compiled:
+        case.assert_answers(compiled.run)
+
+
+@pytest.mark.parametrize("name", ["vulkan-external_weights", "xnnpack-external_weights"])
 def test_weights_kept_outside(name, tmp_path):
     case = sample(f"{name}.pte")
     (weights,) = case.path.parent.glob("*.ptd")
@@ -206,7 +226,12 @@ def test_shared_memory_that_is_still_in_use_gives_a_warning(tmp_path):
 def test_untagged_tensors_get_the_runtimes_default(tmp_path):
     graph = replace(chain(1), inputs=(Input("x0", "float32", (2, 3, 4)),))
     loaded = load_bytes(tmp_path, to_pte(graph, "vulkan"))
-    assert set(loaded.placements.values()) == {Placement("texture_3d", 2)}
+    assert set(loaded.placements.values()) == {Placement("texture_3d", 0)}
+
+
+def test_a_blobs_own_overrides_are_ignored_as_the_runtime_ignores_them(tmp_path):
+    loaded = edited_vulkan(tmp_path, lambda x: vars(x).update(storage="buffer", layout="height"))
+    assert set(loaded.placements.values()) == {Placement("texture_3d", 0)}
 
 
 def edited_program(folder, edit):

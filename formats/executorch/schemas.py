@@ -109,6 +109,23 @@ PROGRAM = Schema(
     (b"ET12",),
 )
 WEIGHTS = Schema(Table(version=U32, segments=_SEGMENTS, named=_NAMED), (b"FT01",))
+# ExecuTorch 0.6 gave other fields the same identifier. Its tensors lie side by side in a segment.
+WEIGHTS_0_6 = Schema(
+    Table(
+        version=U32,
+        alignment=U32,
+        tensors=Vector(
+            Table(key=TEXT, dtype=None, sizes=None, dim_order=None, segment=U32, offset=U64)
+        ),
+        segments=_SEGMENTS,
+        named=_NAMED,
+    ),
+    WEIGHTS.identifiers,
+)
+# Only that release has a fourth field.
+WEIGHTS_PROBE = Schema(
+    Table(version=None, second=None, third=None, fourth=U32), WEIGHTS.identifiers
+)
 
 # What the Vulkan and XNNPACK blobs share.
 

@@ -1,12 +1,13 @@
 """The bytes that follow a program's flatbuffer, and those in the .ptd files beside it."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 from texeltwin.formats.executorch.flat import Schema, span
-from texeltwin.formats.executorch.schemas import WEIGHTS, WEIGHTS_HEADER
+from texeltwin.formats.executorch.schemas import WEIGHTS, WEIGHTS_0_6, WEIGHTS_HEADER, WEIGHTS_PROBE
 from texeltwin.formats.importer import pick
 from texeltwin.reference.errors import MALFORMED, Error, require
 
@@ -29,10 +30,25 @@ class Segmented:
         return pick(self.segments, index, "segment")
 
 
+def _by_key(data: memoryview) -> dict[str, memoryview]:
+    if not WEIGHTS_PROBE.decode(data).fourth:
+        return Segmented(data, WEIGHTS, WEIGHTS_HEADER).named
+    file = Segmented(data, WEIGHTS_0_6, WEIGHTS_HEADER)
+    # A tensor is taken to end where the next begins. The program says how much of that it needs.
+    ends = {(i, len(segment)) for i, segment in enumerate(file.segments)}
+    edges = sorted(ends | {(x.segment, x.offset) for x in file.root.tensors})
+    following = {edge: end for edge, (_, end) in itertools.pairwise(edges)}
+    tensors = {
+        x.key: file.segment(x.segment)[x.offset : following.get((x.segment, x.offset))]
+        for x in file.root.tensors
+    }
+    return file.named | tensors
+
+
 def _read_weights(path: Path) -> dict[str, memoryview]:
     try:
         require(path.is_file(), "there is no such file")
-        return Segmented(memoryview(path.read_bytes()), WEIGHTS, WEIGHTS_HEADER).named
+        return _by_key(memoryview(path.read_bytes()))
     except (Error, *MALFORMED) as error:
         raise Error(f"the weights {path}: {error}") from None
 

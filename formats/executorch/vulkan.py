@@ -34,8 +34,9 @@ class VulkanBlob:
         # By shared memory id, the tensor that was last written there.
         self._holders: dict[int, int] = {}
         self._prepacked: set[int] = set()
-        self._storage = self._spec("storage_type_override", VULKAN_STORAGE) or self._graph.storage
-        self._layout = self._spec("memory_layout_override", VULKAN_LAYOUT) or self._graph.layout
+        # For untagged tensors. The runtime has these defaults, and ignores the blob's overrides.
+        self._storage = self._spec("storage_type_override", VULKAN_STORAGE) or "texture_3d"
+        self._layout = self._spec("memory_layout_override", VULKAN_LAYOUT) or "width"
         ids = self._graph.inputs
         self.inputs: Mapping[int, Meta] = dict(enumerate(map(self._staged, ids)))
         self.outputs: Sequence[int] = range(len(ids), len(ids) + len(self._graph.outputs))
@@ -64,9 +65,7 @@ class VulkanBlob:
         return entry.value if entry.kind == "ValueList" else [index]
 
     def _placement(self, entry: Record) -> Placement:
-        narrow = len(entry.sizes) < 3 or entry.sizes[-3] == 1
-        layout = entry.layout or self._layout or ("width" if narrow else "channels")
-        storage = entry.storage or self._storage or "texture_3d"
+        layout, storage = entry.layout or self._layout, entry.storage or self._storage
         if layout not in PACKED_DIMS or storage not in STORAGES:
             self._importer.lacks(f"{storage} storage with the memory layout {layout}")
             return Placement()
