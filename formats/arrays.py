@@ -1,12 +1,14 @@
 """A model's inputs, from the files that people save them in."""
 
 import re
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from texeltwin.formats.unpacking import DEFLATE_GROWTH, check_growth, check_zip, read_npy
 from texeltwin.reference.dtypes import FLOATS, Array, narrow
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.inputs import Input, IntInput, as_arguments, check_sizes
@@ -18,10 +20,16 @@ Entry = tuple[str | None, Any]
 _RUN = re.compile(r"run(\d+)_(in\d+)")
 
 
-def _numpy(path: Path) -> Any:
+def _is_zip(path: Path) -> bool:
     with path.open("rb") as file:
-        loaded = np.load(file, allow_pickle=False)
-        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        return file.read(4) == b"PK\3\4"
+
+
+def _numpy(path: Path) -> Any:
+    if not _is_zip(path):
+        return read_npy(path.read_bytes())
+    with zipfile.ZipFile(path) as archive:
+        return {x.removesuffix(".npy"): read_npy(archive.read(x)) for x in archive.namelist()}
 
 
 def _torch(path: Path) -> Any:
@@ -61,7 +69,14 @@ def _read(path: Path) -> list[Entry]:
     if reader is None:
         raise Error(f"cannot read {path}: inputs must be in one of {', '.join(_READERS)}")
     try:
-        return _entries(reader(path))
+        held = path.stat().st_size
+        if _is_zip(path):
+            with zipfile.ZipFile(path) as archive:
+                check_zip(archive, held)
+        entries = _entries(reader(path))
+        # PyTorch stores an expanded tensor, or many views of one, in next to no space.
+        check_growth(sum(getattr(x, "nbytes", 0) for _, x in entries), held, DEFLATE_GROWTH)
+        return entries
     except Exception as error:  # Each library has its own errors for a damaged file.
         raise Error(f"cannot read {path}: {error}") from None
 

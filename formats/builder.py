@@ -160,7 +160,8 @@ class Builder:
         """The graph keeps `array` itself, so the caller must not change it later."""
         name = self._fresh(name)
         self.constants[name] = array
-        self._fold_room += _FOLDS_PER_ELEMENT * array.size
+        if 0 not in array.strides:  # A broadcast array may be far larger than its data.
+            self._fold_room += _FOLDS_PER_ELEMENT * array.size
         self._metas[name] = Meta(array.shape, dtype_of(array))
         return self._tensor(name)
 

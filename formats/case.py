@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from texeltwin.formats.unpacking import DEFLATE_GROWTH, check_growth, check_zip, read_npy
 from texeltwin.reference.dtypes import Array
-from texeltwin.reference.errors import MALFORMED, Error
+from texeltwin.reference.errors import MALFORMED, Error, require
 from texeltwin.reference.graph import Graph, Node, Placement, State, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput, as_arguments
 from texeltwin.reference.layout import Layout
@@ -136,23 +137,48 @@ def _placement(x: dict[str, Any]) -> Placement:
     return place
 
 
-def _read(archive: zipfile.ZipFile) -> Case:
-    if (
-        sum(x.file_size for x in archive.filelist) > MAX_BYTES
-        or archive.getinfo(_INDEX).file_size > MAX_JSON_BYTES
-    ):
-        raise Error(
-            f"it unpacks to over {MAX_BYTES >> 30} GiB, or {MAX_JSON_BYTES >> 20} MiB of JSON"
-        )
+def _require_within_limit(asked: int) -> None:
+    require(asked <= MAX_BYTES, f"it needs {asked} bytes, and the limit is {MAX_BYTES >> 30} GiB")
+
+
+def _check_entries(archive: zipfile.ZipFile, index: dict[str, Any], held: int) -> None:
+    """An entry counts each time that it is named, since each becomes an array of its own."""
+    arguments = (x for step in index["steps"] for x in step or () if not isinstance(x, int))
+    names = [*index["constants"].values(), *(x["start"] for x in index["states"]), *arguments]
+    asked = sum(archive.getinfo(name).file_size for name in names)
+    _require_within_limit(asked)
+    check_growth(asked, held, DEFLATE_GROWTH)
+
+
+def _peak_bytes(graph: Graph) -> int:
+    """The most that the inputs and the nodes' results take at once, with each view as a copy."""
+
+    def size(name: str) -> int:
+        meta = graph.bounds[name]
+        stored = isinstance(meta, int) or name in graph.constants
+        return 0 if stored else math.prod(meta.shape) * np.dtype(meta.dtype).itemsize
+
+    peak = live = sum(size(x.name) for x in graph.inputs)
+    for node, dying in zip(graph.nodes, graph.last_uses):
+        live += size(node.output)
+        peak, live = max(peak, live), live - sum(map(size, dying))
+    return peak
+
+
+def _read(archive: zipfile.ZipFile, held: int) -> Case:
+    check_zip(archive, held)
+    json_bytes = archive.getinfo(_INDEX).file_size
+    require(json_bytes <= MAX_JSON_BYTES, f"it has over {MAX_JSON_BYTES >> 20} MiB of JSON")
     index = json.loads(archive.read(_INDEX))
     if index["texeltwin_case"] != VERSION:
         raise Error(
             f"it has format version {index['texeltwin_case']}: upgrade texeltwin to read it"
         )
+    _check_entries(archive, index, held)
 
     def array(name: str) -> Array:
         # Read whole, since only that checks the entry's CRC.
-        loaded: Array = np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+        loaded = read_npy(archive.read(name))
         loaded = loaded.astype(loaded.dtype.newbyteorder("="), copy=False)
         how = index.get("arrangements", {}).get(name)
         return arranged(loaded, Arrangement(**how)) if how else loaded
@@ -174,7 +200,7 @@ def _read(archive: zipfile.ZipFile) -> Case:
         states=tuple(State(x["name"], array(x["start"]), x["next"]) for x in index["states"]),
         placements={name: _placement(x) for name, x in index["placements"].items()},
     )
-    graph.bounds  # noqa: B018  Validates it.
+    _require_within_limit(_peak_bytes(graph))
     steps = [
         step and [x if isinstance(x, int) else array(x) for x in step] for step in index["steps"]
     ]
@@ -197,7 +223,8 @@ def load_case(source: Path | bytes) -> Case:
     name = source if isinstance(source, Path) else "the case"
     try:
         with zipfile.ZipFile(source if isinstance(source, Path) else io.BytesIO(source)) as archive:
-            return _read(archive)
+            held = source.stat().st_size if isinstance(source, Path) else len(source)
+            return _read(archive, held)
     except (Error, OSError) as error:
         raise Error(f"cannot read {name}: {error}") from None
     except (zipfile.BadZipFile, zlib.error, *MALFORMED) as error:

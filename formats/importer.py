@@ -13,6 +13,7 @@ from texeltwin.formats.aten.promotion import as_tensor, default_dtype
 from texeltwin.formats.aten.registry import Rule
 from texeltwin.formats.aten.symbolic import item, select_as_symint
 from texeltwin.formats.builder import Builder, Symbol, Tensor, stand_in
+from texeltwin.formats.unpacking import check_growth
 from texeltwin.reference.dtypes import DTYPES, Array
 from texeltwin.reference.errors import MALFORMED, Error, UnsupportedError, require
 from texeltwin.reference.graph import Graph, check_limits
@@ -21,6 +22,8 @@ from texeltwin.reference.op import Meta
 
 T = TypeVar("T")
 MAX_CALLS = 250_000
+# Equal weights are stored once, so a model that repeats a layer is larger than its file.
+_MAX_SHARING = 64
 # What a file says of a result: a tensor's upper bound and stored dtype, or None for an integer.
 Declared = Meta | None
 # A declared size that varies, and whose bound the file does not give.
@@ -64,6 +67,9 @@ class Importer:
         # What an integer read from an input is taken to be at the bounds. None is yet unknown.
         self._example = example
         self._reads_data = False
+        # The bytes of all constants, and by identity the buffers that they are read from.
+        self._asked = self._held = 0
+        self._buffers: dict[int, object] = {}
 
     def lacks(self, what: str) -> None:
         self._unsupported.setdefault(what, self.builder.origin)
@@ -82,6 +88,15 @@ class Importer:
         check_limits(Meta(meta.shape, "float32"))
         return meta
 
+    def charge(self, nbytes: int, data: bytes | memoryview) -> None:
+        """Count a constant. Any number of them may name the same bytes of the file."""
+        whole = memoryview(data).obj
+        if id(whole) not in self._buffers:
+            self._buffers[id(whole)] = whole
+            self._held += memoryview(whole).nbytes
+        self._asked += nbytes
+        check_growth(self._asked, self._held, _MAX_SHARING)
+
     def array(self, data: bytes | memoryview, meta: Meta) -> Array:
         """A view of the start of `data`, unless it has to be converted."""
         if self.dtype(meta.dtype) != meta.dtype and meta.dtype not in _REPLACED:
@@ -90,6 +105,7 @@ class Importer:
         count = math.prod(self._checked(meta).shape)
         if count * stored.itemsize > len(data):
             raise Error(f"a {meta.dtype} constant of shape {meta.shape} has {len(data)} bytes")
+        self.charge(count * stored.itemsize, data)
         array = np.frombuffer(data, stored, count)
         if meta.dtype == "bfloat16":
             array = (array.astype(np.uint32) << 16).view(np.float32)

@@ -15,6 +15,7 @@ import numpy as np
 from texeltwin.formats.builder import FOLD_LIMIT, Tensor
 from texeltwin.formats.importer import Importer, choose_method, imported
 from texeltwin.formats.pt2_calls import Calls, Json, dtype_name, name_of, upper_size
+from texeltwin.formats.unpacking import check_zip
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import Error, UnsupportedError, require
 from texeltwin.reference.graph import Graph
@@ -22,7 +23,7 @@ from texeltwin.reference.inputs import Dim
 from texeltwin.reference.op import Meta
 
 # PyTorch stores entries as they are, so only a hostile archive grows much as it is unpacked.
-_MAX_GROWTH, _ALWAYS_ALLOWED = 20, 256 << 20
+_MAX_GROWTH = 20
 _IF_TRUSTED = "If you trust the file, use texeltwin.from_torch(torch.export.load(path))"
 _OLD_ARCHIVE = f"its weights are pickled, as before PyTorch 2.9. {_IF_TRUSTED}"
 # scale * symbol + offset, as SymPy prints it.
@@ -67,6 +68,7 @@ class _Program:
         require(min(start, *strides, 0) == 0, f"{name} has a negative stride or offset")
         count = start + sum((size - 1) * stride for size, stride in zip(shape, strides)) + 1
         require(zeros.size <= max(count, FOLD_LIMIT), f"{name} is far larger than its data")
+        importer.charge(max(zeros.size - count, 0) * zeros.itemsize, data)
         flat = importer.array(data, Meta((count,), dtype))[start:]
         steps = [stride * flat.strides[0] for stride in strides]
         return np.lib.stride_tricks.as_strided(flat, shape, steps, writeable=False)
@@ -136,9 +138,7 @@ def read_archive(path: Path, method: str | None) -> Graph:
         if any(name.endswith("serialized_exported_program.json") for name in names):
             raise Error(_OLD_ARCHIVE)
         require(models, "it is a zip file, but not from torch.export.save and not a saved case")
-        allowed = max(_MAX_GROWTH * path.stat().st_size, _ALWAYS_ALLOWED)
-        unpacked = sum(entry.file_size for entry in archive.filelist)
-        require(unpacked <= allowed, f"it would unpack to {unpacked} bytes")
+        check_zip(archive, path.stat().st_size, _MAX_GROWTH)
         root = models[0][1]
         if f"{root}byteorder" in names:
             require(archive.read(f"{root}byteorder") == b"little", "it is not little-endian")

@@ -153,6 +153,6 @@ def test_nothing_in_an_archive_is_run(tmp_path):
 def test_sizes_in_an_archive_are_checked(tmp_path, monkeypatch):
     with pytest.raises(tt.Error, match=r"constant of shape \(162,\) has 10 bytes"):
         tt.load(rewritten(tmp_path, lambda name, x: x[:10] if name.endswith("weight_0") else x))
-    monkeypatch.setattr("texeltwin.formats.pt2._ALWAYS_ALLOWED", 0)
+    monkeypatch.setattr("texeltwin.formats.unpacking.ALWAYS_ALLOWED", 0)
     with pytest.raises(tt.Error, match="would unpack to"):
         tt.load(rewritten(tmp_path, lambda name, x: bytes(2**22) if name.endswith(".pt") else x))
