@@ -7,13 +7,12 @@ from pathlib import Path
 from texeltwin.accelerated.binding import Binder
 from texeltwin.accelerated.descriptors import StandIns
 from texeltwin.accelerated.device import Device
+from texeltwin.accelerated.image_copy import has_half_stores
 from texeltwin.accelerated.pipelines import Pipelines
 from texeltwin.accelerated.program import VulkanProgram
 from texeltwin.accelerated.source import Sources
 from texeltwin.accelerated.vk import closer
-from texeltwin.reference.errors import LimitError
 from texeltwin.reference.graph import Graph
-from texeltwin.reference.op import Meta
 from texeltwin.reference.protocol import Options
 
 
@@ -30,6 +29,9 @@ class VulkanBackend:
         cleanup = ExitStack()
         self.close = closer(self, cleanup.close)
         self.device = cleanup.enter_context(closing(Device(device, validate)))
+        self.device.limits = self.device.limits.lowered(
+            {"half_stores": has_half_stores(self.device)}
+        )
         self.pipelines = cleanup.enter_context(closing(Pipelines(self.device, sources)))
         self._stand_ins = cleanup.enter_context(closing(StandIns(self.device)))
         self._programs: weakref.WeakSet[VulkanProgram] = weakref.WeakSet()
@@ -43,15 +45,6 @@ class VulkanBackend:
     def compile(
         self, graph: Graph, options: Options, binder: Binder | None = None
     ) -> VulkanProgram:
-        binder = binder or self.binder(options)
-        if not binder.limits.int64:
-            wide = [
-                name
-                for name, x in graph.bounds.items()
-                if isinstance(x, Meta) and x.dtype == "int64"
-            ]
-            if wide:
-                raise LimitError(f"{self.description} has no int64, which {wide[0]} needs")
-        program = VulkanProgram(graph, options, binder, self.compile)
+        program = VulkanProgram(graph, options, binder or self.binder(options), self.compile)
         self._programs.add(program)
         return program

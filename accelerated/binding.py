@@ -22,6 +22,7 @@ from texeltwin.accelerated.memory import (
 from texeltwin.accelerated.pipelines import Pipelines
 from texeltwin.accelerated.source import ACCESS_WORDS, Kernel, Port
 from texeltwin.accelerated.tensor import Literal
+from texeltwin.reference.errors import LimitError
 from texeltwin.reference.layout import STORAGES, ceil_div, round_up
 from texeltwin.reference.protocol import Options
 
@@ -76,18 +77,31 @@ class Binder:
         mask = [word is not None for word in self._constants[key]]
         self._checks[key] = (mask, list(compress(words, mask)))
 
-    def kernel(self, dispatch: Dispatch) -> Kernel:
+    def _ports(self, dispatch: Dispatch, any_storage: bool) -> list[Port]:
         ports = []
         for name, access in dispatch.accesses.items():
             resource = access.tensor.resource
-            port = _port(
-                name, access.tensor.dtype, resource.storage if dispatch.specialized else None
-            )
+            port = _port(name, access.tensor.dtype, None if any_storage else resource.storage)
             if isinstance(resource, Buffer) and resource.nbytes > self.page_bytes:
                 port = Port(*port[:4], ceil_div(resource.nbytes, self.page_bytes), self.page_bytes)
             ports.append(port)
-        features = _features(self.limits, ports)
-        usual = features == _features(self.device.limits, ports)
+        return ports
+
+    def _storage_buffers(self, dispatch: Dispatch, ports: Sequence[Port]) -> int:
+        own = self.checked + (dispatch.status is not None)
+        return own + sum([port.pages for port in ports if "buffer" in port.storages])
+
+    def kernel(self, dispatch: Dispatch) -> Kernel:
+        ports, most = self._ports(dispatch, not dispatch.specialized), self.limits.storage_buffers
+        features = _features(self.limits, dispatch, ports)
+        usual = features == _features(self.device.limits, dispatch, ports)
+        if self._storage_buffers(dispatch, ports) > most:
+            ports, usual = self._ports(dispatch, any_storage=False), False
+            if (count := self._storage_buffers(dispatch, ports)) > most:
+                raise LimitError(
+                    f"{dispatch.label} needs {count} storage buffers, and the device binds {most}. "
+                    "Tensors in textures need none"
+                )
         return Kernel(
             dispatch.shader,
             dispatch.defines,
@@ -102,13 +116,20 @@ class Binder:
         )
 
 
-def _features(limits: Limits, ports: Sequence[Port]) -> tuple[tuple[str, int], ...]:
+def _features(
+    limits: Limits, dispatch: Dispatch, ports: Sequence[Port]
+) -> tuple[tuple[str, int], ...]:
     """Only those that it needs, so that losing a feature changes no other kernel."""
-    size = ITEM_SIZES[ports[0].dtype]
+    size, dtypes = ITEM_SIZES[ports[0].dtype], [port.dtype for port in ports]
+    uses_int64 = "int64" in dtypes or ("USES_INT64", 1) in dispatch.defines
     return (
         ("HAS_8BIT_STORAGE", int(size == 1 and limits.storage_8bit)),
         ("HAS_16BIT_STORAGE", int(size == 2 and limits.storage_16bit)),
-        ("HAS_INT64", int("int64" in [port.dtype for port in ports])),
+        ("HAS_FLOAT_CONTROLS", int(limits.float_controls)),
+        ("HAS_FLOAT16", int("float16" in dtypes and limits.float16 and limits.float_controls)),
+        ("HAS_HALF_STORES", int(dtypes[0] == "float16" and limits.half_stores)),
+        ("USES_INT64", int(uses_int64)),
+        ("EMULATES_INT64", int(uses_int64 and not limits.int64)),
     )
 
 
@@ -197,9 +218,10 @@ class Batch:
             for storage in port.storages:
                 if resource is None or storage != resource.storage:
                     serial = i + 1 if port.writable else 0
-                    parts.append(binder.stand_ins.get(port.dtype, serial)[storage])
+                    as_bits = port.writable and binder.limits.stores_as_bits(port.dtype)
+                    parts.append(binder.stand_ins.get(port.dtype, serial, as_bits)[storage])
                 elif isinstance(resource, Buffer):
                     parts.append(resource.descriptors(binder.page_bytes))
                 else:
-                    parts.append(resource.descriptor)
+                    parts.append(resource.descriptor(port.writable))
         return b"".join(parts)

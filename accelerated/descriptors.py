@@ -80,27 +80,27 @@ class StandIns:
         self._device = device
         self._lock = threading.Lock()
         self._heaps: list[Heap] = []
-        self._known: dict[tuple[str, int], dict[str, bytes]] = {}
+        self._known: dict[tuple[str, int, bool], dict[str, bytes]] = {}
 
-    def get(self, dtype: str, serial: int) -> dict[str, bytes]:
+    def get(self, dtype: str, serial: int, as_bits: bool) -> dict[str, bytes]:
         """A descriptor for each storage."""
-        if (dtype, serial) not in self._known:
+        if (key := (dtype, serial, as_bits)) not in self._known:
             with self._lock:
-                self._known[dtype, serial] = self._make(dtype)
-        return self._known[dtype, serial]
+                self._known[key] = self._make(dtype, as_bits)
+        return self._known[key]
 
-    def _make(self, dtype: str) -> dict[str, bytes]:
+    def _make(self, dtype: str, as_bits: bool) -> dict[str, bytes]:
         buffer = Buffer(1)
         # See `guarded` in slots.py for why no side is a power of two.
         extents = {"texture_3d": (3, 3, 3), "texture_2d": (3, 3, 1)}
-        images = [Image(x, dtype, extents[x]) for x in extents if dtype in IMAGE_FORMATS]
+        images = [Image(x, dtype, extents[x], as_bits) for x in extents if dtype in IMAGE_FORMATS]
         self._heaps.append(Heap(self._device, Use.DEVICE, [buffer, *images]))
         with closing(Queue(self._device)) as queue:
             commands = Commands(queue)
             commands.barrier(images)
             commands.run()
         return {"buffer": buffer.descriptors(buffer.nbytes)} | {
-            x.storage: x.descriptor for x in images
+            x.storage: x.descriptor(as_bits) for x in images
         }
 
     def close(self) -> None:

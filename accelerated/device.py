@@ -24,7 +24,15 @@ _FEATURES = {
     "SubgroupSizeControlFeatures": ("VK_EXT_subgroup_size_control", "computeFullSubgroups"),
     "CooperativeMatrixFeaturesKHR": ("VK_KHR_cooperative_matrix", "cooperativeMatrix"),
 }
-_CORE_FEATURES = ("shaderInt16", "shaderInt64", "shaderStorageBufferArrayDynamicIndexing")
+_CORE_FEATURES = ("shaderInt16", "shaderInt64")
+_FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
+# Memory with any other property, such as AMD's device-coherent kind, needs a feature of its own.
+_PLAIN_MEMORY = (
+    vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+    | vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
+    | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+    | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+)
 _TYPICAL_CORES = {"discrete GPU": 48, "CPU": 1}
 # One invocation that loops much longer than this runs for seconds, and its driver may give up.
 _SAFE_ITERATIONS = 2**21
@@ -70,7 +78,7 @@ class Device:
         self._extensions = {text(x.extensionName) for x in offered}
         self.features: set[str] = set()
         # A portability driver must be told that we know what it is.
-        names = list(self._extensions & {"VK_KHR_portability_subset"})
+        names = list(self._extensions & {"VK_KHR_portability_subset", _FLOAT_CONTROLS})
         chain = [NULL]
         for struct, (extension, *members) in _FEATURES.items():
             has = extension in self._extensions and self._query("Features", struct)
@@ -120,10 +128,19 @@ class Device:
         if "VK_NV_shader_sm_builtins" in self._extensions:
             cores = self._query("Properties", "ShaderSMBuiltinsPropertiesNV").shaderSMCount
         self.subgroup_size: int = self._query("Properties", "SubgroupProperties").subgroupSize
+        keeps_nan = keeps_half_nan = False
+        if _FLOAT_CONTROLS in self._extensions:
+            controls = self._query("Properties", "FloatControlsProperties")
+            keeps_nan = controls.shaderSignedZeroInfNanPreserveFloat32
+            keeps_half_nan = controls.shaderSignedZeroInfNanPreserveFloat16
         return Limits(
             image_2d=limits.maxImageDimension2D,
             image_3d=limits.maxImageDimension3D,
             buffer_bytes=limits.maxStorageBufferRange,
+            storage_buffers=limits.maxPerStageDescriptorStorageBuffers,
+            allocation_bytes=self._query(
+                "Properties", "Maintenance3Properties"
+            ).maxMemoryAllocationSize,
             workgroups=limits.maxComputeWorkGroupCount[0],
             invocations=min(
                 limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
@@ -134,6 +151,9 @@ class Device:
             storage_8bit="storageBuffer8BitAccess" in self.features,
             storage_16bit="storageBuffer16BitAccess" in self.features,
             int64="shaderInt64" in self.features,
+            float_controls=keeps_nan,
+            float16=keeps_half_nan and "shaderFloat16" in self.features,
+            half_stores=True,
             cooperative=self._cooperative_side(),
         )
 
@@ -156,7 +176,8 @@ class Device:
     def memory_types(self, allowed: int, required: int, preferred: int) -> list[int]:
         """The memory types that will do, the best first."""
         flags = self._memory_flags
-        usable = [i for i, x in enumerate(flags) if allowed >> i & 1 and x & required == required]
+        plain = (i for i, x in enumerate(flags) if not x & ~_PLAIN_MEMORY)
+        usable = [i for i in plain if allowed >> i & 1 and flags[i] & required == required]
         if not usable:
             raise DeviceError("the device has no memory type that holds both buffers and images")
         return sorted(usable, key=lambda i: flags[i] & preferred != preferred)

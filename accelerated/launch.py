@@ -1,6 +1,8 @@
 """Compiles and dispatches a shader that is not ours, over tensors surrounded by poison."""
 
 import itertools
+import math
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -20,7 +22,6 @@ from texeltwin.accelerated.memory import (
     Image,
     Resource,
     Use,
-    pack_descriptor,
 )
 from texeltwin.accelerated.observe import divide
 from texeltwin.accelerated.pipelines import Pipeline
@@ -80,6 +81,8 @@ class Launch(NamedTuple):
     workgroups: Shape
     # How many texels longer than the tensor each image is, as it would be after a shrink.
     spare: int
+    # Invocations along each axis of a workgroup.
+    local_size: Shape = (1, 1, 1)
 
 
 def input_poison(dtype: np.dtype[Any]) -> Array:
@@ -113,39 +116,47 @@ def _descriptor_types(launch: Launch) -> list[tuple[int, int]]:
 
 
 class Launcher:
-    """Runs launches of one shader. It is meant for a child process, and lasts as long as that."""
-
     def __init__(self, device: Device) -> None:
         self._device, self._queue = device, Queue(device)
         # The defaults are those of ExecuTorch's sampler: nearest, and repeating.
         self._sampler = number(create("Sampler", device.handle))
         self._pipelines: dict[object, Pipeline] = {}
 
+    def _require_room(self, launch: Launch) -> None:
+        """A driver need not object to a pipeline that is past its limits, and may do anything."""
+        limits, size = self._device.properties, launch.local_size
+        pushed, most = len(launch.blocks.get(None, b"")), limits.maxPushConstantsSize
+        require(pushed <= most, f"the device has {most} bytes of push constants, not {pushed}")
+        sides, most = tuple(limits.maxComputeWorkGroupSize), limits.maxComputeWorkGroupInvocations
+        require(
+            math.prod(size) <= most and all(map(operator.le, size, sides)),
+            f"the device's workgroups have at most {most} invocations within {sides}, not {size}",
+        )
+        buffers = sum(not x.layout.is_texture for x in launch.operands)
+        most = self._device.limits.storage_buffers
+        require(buffers <= most, f"the device binds {most} storage buffers, not {buffers}")
+
     def _pipeline(self, launch: Launch) -> Pipeline:
-        if launch.constants not in self._pipelines:
-            pushed = len(launch.blocks.get(None, b""))
-            most = self._device.properties.maxPushConstantsSize
-            require(pushed <= most, f"the device has {most} bytes of push constants, not {pushed}")
+        if (launch.spirv, launch.constants) not in self._pipelines:
+            self._require_room(launch)
             data = ffi.from_buffer(b"".join(x for _, x in launch.constants))
             starts = itertools.accumulate((len(x) for _, x in launch.constants), initial=0)
             places = [(key, at, len(x)) for (key, x), at in zip(launch.constants, starts)]
             entries = ffi.new("VkSpecializationMapEntry[]", places)
             info = ffi.new("VkSpecializationInfo*", (len(places), entries, len(data), data))
-            self._pipelines[launch.constants] = Pipeline(
+            self._pipelines[launch.spirv, launch.constants] = Pipeline(
                 self._device.handle,
                 launch.shader,
-                [(*x, 1) for x in _descriptor_types(launch)],
+                _descriptor_types(launch),
                 launch.spirv,
-                push_bytes=pushed,
+                push_bytes=len(launch.blocks.get(None, b"")),
                 pSpecializationInfo=info if places else NULL,
             )
-        return self._pipelines[launch.constants]
+        return self._pipelines[launch.spirv, launch.constants]
 
     def _descriptors(self, resources: Sequence[Resource]) -> bytes:
         return b"".join(
-            x.descriptors(x.nbytes)
-            if isinstance(x, Buffer)
-            else pack_descriptor(self._sampler, number(x.view), vk.VK_IMAGE_LAYOUT_GENERAL)
+            x.descriptors(x.nbytes) if isinstance(x, Buffer) else x.descriptor(False, self._sampler)
             for x in resources
         )
 
@@ -181,3 +192,9 @@ class Launcher:
             commands.run()
             output = launch.operands[0]
             return divide(resources[0], output.dtype, output.layout, staging[0].mapped, True)
+
+    def close(self) -> None:
+        for pipeline in self._pipelines.values():
+            pipeline.close()
+        vk.vkDestroySampler(self._device.handle, ffi.cast("VkSampler", self._sampler), NULL)
+        self._queue.close()

@@ -12,7 +12,10 @@ class Limits:
 
     image_2d: int
     image_3d: int
+    # What one descriptor reaches, how many of those a kernel may have, and the largest allocation.
     buffer_bytes: int
+    storage_buffers: int
+    allocation_bytes: int
     # Workgroups along one axis of a dispatch.
     workgroups: int
     invocations: int
@@ -24,9 +27,18 @@ class Limits:
     cores: int
     storage_8bit: int
     storage_16bit: int
+    # Without it, 64-bit integers are emulated.
     int64: int
+    # It can be told to keep NaN, infinity and -0: in fp32, and also in conversions to fp16.
+    float_controls: int
+    float16: int
+    # Its stores to fp16 images passed `image_copy.py`. If not, they are written as integers.
+    half_stores: int
     # The side of the square fp16 cooperative matrices with fp32 sums, or 0.
     cooperative: int
+
+    def stores_as_bits(self, dtype: str) -> bool:
+        return dtype == "float16" and not self.half_stores
 
     def lowered(self, limits: Mapping[str, int]) -> "Limits":
         if unknown := limits.keys() - vars(self).keys():

@@ -25,7 +25,7 @@ def install_advice(platform: str = sys.platform) -> str:
 def declarations() -> Any:
     """The `vulkan` package's FFI. Importing the package would open the loader by its bare name."""
     package = importlib.util.find_spec("vulkan")
-    folders = package and package.submodule_search_locations
+    folders = package.submodule_search_locations if package else []
     spec = importlib.machinery.PathFinder.find_spec("vulkan._vulkancache", folders)
     if not (spec and spec.loader):
         raise DeviceError("the `vulkan` package is missing: pip install vulkan")

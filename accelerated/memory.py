@@ -11,6 +11,7 @@ from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.offsets import Lifetime, arrange
 from texeltwin.accelerated.vk import NULL, check, create, ffi, new, number, vk
 from texeltwin.reference.dtypes import DTYPES, Array, Shape
+from texeltwin.reference.errors import DeviceError, LimitError
 from texeltwin.reference.layout import round_up
 
 ITEM_SIZES = {dtype: np.dtype(dtype).itemsize for dtype in DTYPES}
@@ -85,15 +86,17 @@ class Buffer:
 
 
 class Image:
-    """A 2-D or 3-D image of four-lane texels, always in the general layout."""
+    """A 2-D or 3-D image of four-lane texels, always in the general layout.
+
+    With `as_bits`, an fp16 image has a second view, of integers, through which it is written.
+    """
 
     handle: Any = None
-    view: Any = None
     region: Region
-    descriptor: bytes
 
-    def __init__(self, storage: str, dtype: str, extents: Shape) -> None:
-        self.storage, self.dtype = storage, dtype
+    def __init__(self, storage: str, dtype: str, extents: Shape, as_bits: bool = False) -> None:
+        self.storage, self.dtype, self._as_bits = storage, dtype, as_bits
+        self._views: list[Any] = []
         self.extents = tuple(max(extent, 1) for extent in extents)
         self.nbytes = self.extents[0] * self.extents[1] * self.extents[2] * 4 * ITEM_SIZES[dtype]
 
@@ -110,6 +113,7 @@ class Image:
         self.handle = create(
             "Image",
             device.handle,
+            flags=vk.VK_IMAGE_CREATE_MUTABLE_FORMAT_BIT if self._as_bits else 0,
             imageType=vk.VK_IMAGE_TYPE_2D if self.storage == "texture_2d" else vk.VK_IMAGE_TYPE_3D,
             format=IMAGE_FORMATS[self.dtype],
             extent=self.extents,
@@ -123,28 +127,38 @@ class Image:
         return needs
 
     def attach(self, device: Device, region: Region) -> None:
-        flat = self.storage == "texture_2d"
-        self.view = create(
-            "ImageView",
-            device.handle,
-            image=self.handle,
-            viewType=vk.VK_IMAGE_VIEW_TYPE_2D if flat else vk.VK_IMAGE_VIEW_TYPE_3D,
-            format=IMAGE_FORMATS[self.dtype],
-            subresourceRange=WHOLE_IMAGE,
-        )
+        flat, formats = self.storage == "texture_2d", [IMAGE_FORMATS[self.dtype]]
+        if self._as_bits:
+            formats.append(vk.VK_FORMAT_R16G16B16A16_UINT)
+        for view_format in formats:
+            view = create(
+                "ImageView",
+                device.handle,
+                image=self.handle,
+                viewType=vk.VK_IMAGE_VIEW_TYPE_2D if flat else vk.VK_IMAGE_VIEW_TYPE_3D,
+                format=view_format,
+                subresourceRange=WHOLE_IMAGE,
+            )
+            self._views.append(view)
         self.region = region
-        self.descriptor = pack_descriptor(0, number(self.view), vk.VK_IMAGE_LAYOUT_GENERAL)
+
+    def descriptor(self, writable: bool, sampler: int = 0) -> bytes:
+        view = self._views[-1 if writable else 0]
+        return pack_descriptor(sampler, number(view), vk.VK_IMAGE_LAYOUT_GENERAL)
 
     def release(self, device: Device) -> None:
-        vk.vkDestroyImageView(device.handle, self.view or NULL, NULL)
-        self.view = None
+        while self._views:
+            vk.vkDestroyImageView(device.handle, self._views.pop(), NULL)
 
 
 Resource = Buffer | Image
 
 
 class Heap:
-    """One allocation, holding these resources. With `lifetimes`, they share its bytes."""
+    """Memory for these resources. With `lifetimes`, they share its bytes.
+
+    It is one allocation, unless that would be larger than the device allows.
+    """
 
     def __init__(
         self,
@@ -153,64 +167,87 @@ class Heap:
         resources: Sequence[Resource],
         lifetimes: Mapping[Resource, Lifetime] | None = None,
     ) -> None:
-        self._device = device
+        self._device, self._use = device, use
         self._images: list[Image] = []
-        self._buffer = self._memory = NULL
+        self._buffers: list[Any] = []
+        self._memories: list[Any] = []
+        self._memory_types = -1
         self.nbytes = 0
         try:
-            if resources:
-                self._fill(use, resources, lifetimes)
+            needs = {x: self._needs(x) for x in resources}
+            while needs:
+                offsets = arrange(
+                    [*needs.values()], [lifetimes[x] for x in needs] if lifetimes else None
+                )
+                # A resource that is too large by itself is tried alone, since that may work.
+                room = device.limits.allocation_bytes
+                fitting = [
+                    (x, at) for x, at in zip(needs, offsets) if at + needs[x][0] <= room or not at
+                ]
+                self._fill({x: (at, at + needs.pop(x)[0]) for x, at in fitting})
         except BaseException:
             self.close()
             raise
 
-    def _fill(
-        self, use: Use, resources: Sequence[Resource], lifetimes: Mapping[Resource, Lifetime] | None
-    ) -> None:
-        device, allowed, needs = self._device, -1, []
+    def _needs(self, resource: Resource) -> tuple[int, int]:
+        """Its size and alignment."""
+        if isinstance(resource, Buffer):
+            return resource.nbytes, ALIGNMENT
         # A buffer and an image that share a page of this size would alias.
-        page = max(ALIGNMENT, device.properties.bufferImageGranularity)
-        for resource in resources:
-            if isinstance(resource, Buffer):
-                needs.append((resource.nbytes, ALIGNMENT))
-                continue
-            wanted = resource.create(device)
-            self._images.append(resource)
-            needs.append((round_up(wanted.size, page), max(wanted.alignment, page)))
-            allowed &= wanted.memoryTypeBits
-        offsets = arrange(needs, [lifetimes[x] for x in resources] if lifetimes else None)
-        self.nbytes = max(offset + size for offset, (size, _) in zip(offsets, needs))
-        mapped = self._allocate(use, allowed)
-        key, buffer = number(self._memory), number(self._buffer)
-        for resource, offset, (size, _) in zip(resources, offsets, needs):
-            if isinstance(resource, Image):
-                bound = vk.vkBindImageMemory(device.handle, resource.handle, self._memory, offset)
-                check(bound, "vkBindImageMemory")
-                resource.attach(device, (key, offset, offset + size))
-                continue
-            resource.handle, resource.number, resource.offset = self._buffer, buffer, offset
-            resource.region = (key, offset, offset + size)
-            if mapped is not None:
-                resource.mapped = mapped[offset : offset + size]
+        page = max(ALIGNMENT, self._device.properties.bufferImageGranularity)
+        wanted = resource.create(self._device)
+        self._images.append(resource)
+        self._memory_types &= wanted.memoryTypeBits
+        return round_up(wanted.size, page), max(wanted.alignment, page)
 
-    def _allocate(self, use: Use, allowed: int) -> Array | None:
-        device = self._device.handle
-        self._buffer = create("Buffer", device, size=self.nbytes, usage=_BUFFER_USAGE)
-        needs, memory = ffi.new("VkMemoryRequirements*"), ffi.new("VkDeviceMemory*")
-        vk.vkGetBufferMemoryRequirements(device, self._buffer, needs)
-        # A preferred type may be a small window onto device memory, and full.
-        for index in self._device.memory_types(allowed & needs.memoryTypeBits, *use.value):
-            info = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
-            if (result := vk.vkAllocateMemory(device, info, NULL, memory)) == vk.VK_SUCCESS:
-                break
-        check(result, f"allocating {needs.size} bytes")
-        self._memory = memory[0]
-        check(vk.vkBindBufferMemory(device, self._buffer, self._memory, 0), "vkBindBufferMemory")
-        if use is Use.DEVICE:
+    def _fill(self, ranges: Mapping[Resource, tuple[int, int]]) -> None:
+        """Make one allocation, with these resources in it."""
+        device, mapped = self._device, self._allocate(max(end for _, end in ranges.values()))
+        memory, buffer = self._memories[-1], self._buffers[-1]
+        key, buffer_number = number(memory), number(buffer)
+        for resource, (start, end) in ranges.items():
+            if isinstance(resource, Image):
+                bound = vk.vkBindImageMemory(device.handle, resource.handle, memory, start)
+                check(bound, "vkBindImageMemory")
+                resource.attach(device, (key, start, end))
+                continue
+            resource.handle, resource.number, resource.offset = buffer, buffer_number, start
+            resource.region = (key, start, end)
+            if mapped is not None:
+                resource.mapped = mapped[start:end]
+
+    def _allocate(self, nbytes: int) -> Array | None:
+        device, most = self._device.handle, self._device.limits.allocation_bytes
+        try:
+            self._buffers.append(create("Buffer", device, size=nbytes, usage=_BUFFER_USAGE))
+            self._memories.append(memory := self._memory_for(self._buffers[-1]))
+        except DeviceError:
+            if nbytes <= most:
+                raise
+            raise LimitError(
+                f"a tensor needs {nbytes} bytes, and the device allocates {most} at a time"
+            ) from None
+        check(vk.vkBindBufferMemory(device, self._buffers[-1], memory, 0), "vkBindBufferMemory")
+        self.nbytes += nbytes
+        if self._use is Use.DEVICE:
             return None
         pointer = ffi.new("void**")
-        check(vk.vkMapMemory(device, self._memory, 0, self.nbytes, 0, pointer), "vkMapMemory")
-        return np.frombuffer(ffi.buffer(pointer[0], self.nbytes), np.uint8)
+        check(vk.vkMapMemory(device, memory, 0, nbytes, 0, pointer), "vkMapMemory")
+        return np.frombuffer(ffi.buffer(pointer[0], nbytes), np.uint8)
+
+    def _memory_for(self, buffer: Any) -> Any:
+        device = self._device
+        needs, memory = ffi.new("VkMemoryRequirements*"), ffi.new("VkDeviceMemory*")
+        vk.vkGetBufferMemoryRequirements(device.handle, buffer, needs)
+        # A preferred type may be a small window onto device memory, and full.
+        for index in device.memory_types(
+            self._memory_types & needs.memoryTypeBits, *self._use.value
+        ):
+            info = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
+            if (result := vk.vkAllocateMemory(device.handle, info, NULL, memory)) == vk.VK_SUCCESS:
+                break
+        check(result, f"allocating {needs.size} bytes")
+        return memory[0]
 
     def close(self) -> None:
         device = self._device.handle
@@ -218,6 +255,7 @@ class Heap:
             image = self._images.pop()
             image.release(self._device)
             vk.vkDestroyImage(device, image.handle, NULL)
-        vk.vkDestroyBuffer(device, self._buffer, NULL)
-        vk.vkFreeMemory(device, self._memory, NULL)
-        self._buffer = self._memory = NULL
+        while self._buffers:
+            vk.vkDestroyBuffer(device, self._buffers.pop(), NULL)
+        while self._memories:
+            vk.vkFreeMemory(device, self._memories.pop(), NULL)

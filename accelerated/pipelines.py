@@ -6,11 +6,11 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from texeltwin.accelerated import cache, glslang, instrument
+from texeltwin.accelerated import cache, glslang, instrument, int64, module
 from texeltwin.accelerated.device import Device
 from texeltwin.accelerated.source import (
     PARAMS_BINDING,
@@ -29,26 +29,38 @@ _MAX_DRIVER_CACHE_BYTES = 64 << 20
 
 
 @functools.cache
-def _rewriter() -> str:
-    """Instrumented SPIR-V depends on this source, as well as on the shader's."""
-    return inspect.getsource(instrument)
+def _passes() -> str:
+    """Rewritten SPIR-V depends on these sources, as well as on the shader's."""
+    return "".join(map(inspect.getsource, (module, instrument, int64)))
 
 
-def _bindings(kernel: Kernel) -> list[tuple[int, int, int]]:
-    """Each binding's number, descriptor type and count."""
-    bindings = [(PARAMS_BINDING, vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, 1)]
+def cached_spirv(text: str, *passes: Callable[[bytes], bytes]) -> bytes:
+    names = [x.__name__ for x in passes]
+    key = f"{glslang.fingerprint()}\n{names}\n{_passes() if passes else ''}\n{text}"
+    spirv = cache.load(key)
+    if spirv is None:
+        spirv = glslang.compile_glsl(text)
+        for rewritten in passes:
+            spirv = rewritten(spirv)
+        cache.save(key, spirv)
+    return spirv
+
+
+def _bindings(kernel: Kernel) -> list[tuple[int, int]]:
+    """Each binding's number and descriptor type."""
+    bindings = [(PARAMS_BINDING, vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER)]
     if kernel.can_fail:
-        bindings.append((STATUS_BINDING, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1))
+        bindings.append((STATUS_BINDING, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER))
     if kernel.checked:
-        bindings.append((STRAY_BINDING, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1))
-    slots = [(port, storage) for port in kernel.ports for storage in port.storages]
+        bindings.append((STRAY_BINDING, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER))
+    slots = [(port, storage) for port in kernel.ports for storage in port.bindings]
     for number, (port, storage) in enumerate(slots, STRAY_BINDING + 1):
         if storage == "buffer":
-            bindings.append((number, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, port.pages))
+            bindings.append((number, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER))
         elif port.writable:
-            bindings.append((number, vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE, 1))
+            bindings.append((number, vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE))
         else:
-            bindings.append((number, vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE, 1))
+            bindings.append((number, vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE))
     return bindings
 
 
@@ -59,7 +71,7 @@ class Pipeline:
         self,
         device: Any,
         name: str,
-        bindings: Sequence[tuple[int, int, int]],
+        bindings: Sequence[tuple[int, int]],
         spirv: bytes,
         driver_cache: Any = NULL,
         push_bytes: int = 0,
@@ -72,16 +84,17 @@ class Pipeline:
             made.append((kind, create(kind, device, **fields)))
             return made[-1][1]
 
-        entries, self.descriptors = [], 0
-        for number, kind, count in bindings:
-            entries.append(
-                (number, 0, count, kind, self.descriptors * _DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES)
-            )
-            self.descriptors += count
+        self.descriptors = len(bindings)
+        entries = [
+            (number, 0, 1, kind, i * _DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES)
+            for i, (number, kind) in enumerate(bindings)
+        ]
         self.set_layout = make(
             "DescriptorSetLayout",
             bindingCount=len(bindings),
-            pBindings=ffi.new("VkDescriptorSetLayoutBinding[]", [(*x, _COMPUTE) for x in bindings]),
+            pBindings=ffi.new(
+                "VkDescriptorSetLayoutBinding[]", [(*x, 1, _COMPUTE) for x in bindings]
+            ),
         )
         self.template = make(
             "DescriptorUpdateTemplate",
@@ -97,11 +110,11 @@ class Pipeline:
             pushConstantRangeCount=int(push_bytes > 0),
             pPushConstantRanges=ffi.new("VkPushConstantRange*", (_COMPUTE, 0, push_bytes)),
         )
-        module = make(
+        shader = make(
             "ShaderModule", codeSize=len(spirv), pCode=ffi.from_buffer("uint32_t[]", spirv)
         )
         entry = ffi.new("char[]", b"main")
-        stage_fields |= {"stage": _COMPUTE, "module": module, "pName": entry}
+        stage_fields |= {"stage": _COMPUTE, "module": shader, "pName": entry}
         stage = new("PipelineShaderStageCreateInfo", **stage_fields)
         info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
         handle = ffi.new("VkPipeline*")
@@ -151,13 +164,16 @@ class Pipelines:
             return [pipeline or made[kernel] for kernel, pipeline in zip(kernels, found)]
 
     def _make(self, kernel: Kernel, params: Mapping[str, Any]) -> Pipeline:
-        text = self._sources.text(kernel, params)
-        key = f"{glslang.fingerprint()}\n{_rewriter() if kernel.instrumented else ''}\n{text}"
-        spirv = cache.load(key)
-        if spirv is None:
-            spirv = glslang.compile_glsl(text)
-            spirv = instrument.instrumented(spirv) if kernel.instrumented else spirv
-            cache.save(key, spirv)
+        features, passes = dict(kernel.features), []
+        if kernel.instrumented:
+            passes.append(instrument.instrumented)
+        if features["EMULATES_INT64"]:
+            passes.append(int64.emulated)
+        spirv = cached_spirv(self._sources.text(kernel, params), *passes)
+        if features["HAS_FLOAT_CONTROLS"]:
+            spirv = module.with_float_controls(
+                spirv, (32, 16) if features["HAS_FLOAT16"] else (32,)
+            )
         full = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         flags = full if "COOPERATIVE" in dict(kernel.defines) else 0
         device, bindings = self._device.handle, _bindings(kernel)

@@ -12,16 +12,18 @@ import numpy as np
 from texeltwin.accelerated.binding import Batch, Binder
 from texeltwin.accelerated.commands import POISON, Bound, Commands, Queue, hazards_of
 from texeltwin.accelerated.descriptors import DescriptorSets
+from texeltwin.accelerated.image_copy import copied
 from texeltwin.accelerated.memory import Buffer, Heap, Resource, Use
 from texeltwin.accelerated.observe import Runnable, observe
 from texeltwin.accelerated.schedule import Schedule, Scheduler, Stage, Upload
 from texeltwin.accelerated.slots import Slots
 from texeltwin.accelerated.timing import time_stages
 from texeltwin.accelerated.vk import closer
-from texeltwin.reference.dtypes import Array
+from texeltwin.reference.dtypes import Array, dtype_of
 from texeltwin.reference.errors import DataError, Error, require
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import smaller_sizes
+from texeltwin.reference.layout import Layout
 from texeltwin.reference.protocol import (
     Arguments,
     Command,
@@ -36,6 +38,10 @@ from texeltwin.reference.protocol import (
 _MAX_PLANS, _MAX_MADE = 256, 8
 # Constants are staged this many bytes at a time.
 _UPLOAD_BYTES = 128 << 20
+_HALF_STORE_FAULT = (
+    "its stores to fp16 images spoil NaN, infinity or their neighbours, "
+    "so our kernels write those images as integers"
+)
 
 
 class Plan(NamedTuple):
@@ -97,6 +103,8 @@ class VulkanProgram:
         self._hazards: dict[str, Hazard] = {}
         # The schedule at the bounds, for a first run that turns out to be there too.
         self._unrecorded: Schedule | None = None
+        has_fault = not binder.device.limits.half_stores
+        self.device_faults = [_HALF_STORE_FAULT] if has_fault else []
         names = [x.name for x in graph.inputs]
         # The shapes depend on the data of these inputs.
         self._read = {names.index(str(node.inputs[0])) for node in graph.nodes if node.op == "item"}
@@ -266,6 +274,11 @@ class VulkanProgram:
         for observation in observe(self._queue, stored, self.slots.shared, self._poison):
             self._check(plan)
             yield observation
+
+    def copied(self, layout: Layout, texels: Array) -> Array:
+        if self._binder.limits.stores_as_bits(dtype_of(texels)):
+            return texels  # Our kernels do not use the stores that the copy would test.
+        return copied(self._binder.device, layout, texels)
 
     def commands(self) -> Sequence[Command | None]:
         return self._last.commands.log if self._last else ()

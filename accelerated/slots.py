@@ -99,7 +99,7 @@ class Slots:
             sides = [guarded(extent, limit) for extent in extents]
             if addressable(tuple(sides)):
                 extents = (sides[0], sides[1], sides[2] if storage == "texture_3d" else 1)
-        return Image(storage, dtype, extents)
+        return Image(storage, dtype, extents, self._limits.stores_as_bits(dtype))
 
     def lasting(self, sizes: Shape, dtype: str, place: Placement, order: Shape = ()) -> Placed:
         """A tensor outside the shared memory, for the caller to put in a heap."""

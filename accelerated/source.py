@@ -29,7 +29,7 @@ ACCESS_WORDS = 22
 
 
 class Port(NamedTuple):
-    """A tensor in a kernel's interface. It has one binding for each storage that it may have."""
+    """A tensor in a kernel's interface. It has bindings for each storage that it may have."""
 
     name: str
     dtype: str
@@ -37,6 +37,11 @@ class Port(NamedTuple):
     storages: tuple[str, ...]
     pages: int = 1
     page_bytes: int = 0
+
+    @property
+    def bindings(self) -> list[str]:
+        """The storage of each, in order. A buffer has one for each page."""
+        return [x for x in self.storages for _ in range(self.pages if x == "buffer" else 1)]
 
 
 class Kernel(NamedTuple):
@@ -100,8 +105,13 @@ class Sources:
         for port in kernel.ports:
             parts += _declare_port(port, binding)
             parts.append(re.sub(r"\bX_", f"{port.name}_", self._expand("tensor.glsl")))
-            binding += len(port.storages)
-        return "\n".join([*parts, main, self._expand("checked.glsl") if kernel.checked else ""])
+            binding += len(port.bindings)
+        parts.append(main)
+        if macros["EMULATES_INT64"]:
+            parts.append(self._expand("int64.glsl"))
+        if kernel.checked:
+            parts.append(self._expand("checked.glsl"))
+        return "\n".join(parts)
 
 
 def expand(read: Callable[[str], str | None], name: str, within: tuple[str, ...] = ()) -> str:
@@ -123,7 +133,8 @@ def _declare_port(port: Port, binding: int) -> Iterator[str]:
         "WRITABLE": int(port.writable),
         "PAGES": port.pages,
         "PAGE_BYTES": port.page_bytes,
-        **{f"{x.upper()}_BINDING": binding + i for i, x in enumerate(port.storages)},
+        "EACH_PAGE(f, a, b, c, d)": " ".join(f"f({i}, a, b, c, d)" for i in range(port.pages)),
+        **{f"{x.upper()}_BINDING": binding + port.bindings.index(x) for x in port.storages},
     }
     return (f"#define {port.name}_{name} {value}" for name, value in macros.items())
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
+from texeltwin.accelerated.module import instructions, text_of
 from texeltwin.reference.errors import ShaderError
 
 MAGIC = b"\x03\x02\x23\x07"
@@ -71,10 +70,6 @@ class Interface:
     workgroup: list[tuple[int, int | None]] = field(default_factory=list)
 
 
-def _text(words: list[int]) -> str:
-    return np.array(words, "<u4").tobytes().partition(b"\0")[0].decode()
-
-
 class _Module:
     def __init__(self, spirv: bytes) -> None:
         # Members are keyed by their struct's id and their place in it.
@@ -85,25 +80,20 @@ class _Module:
         self.variables: list[list[int]] = []
         self.modes: dict[int, list[int]] = {}
         self.entries: list[tuple[int, str]] = []
-        words, at = np.frombuffer(spirv, "<u4").tolist(), 5
-        while at < len(words):
-            length, opcode = divmod(words[at], 1 << 16)
-            if not 0 < length <= len(words) - at:
-                raise ValueError("an instruction is cut short")
-            self._note(opcode, words[at + 1 : at + length])
-            at += length
+        for opcode, *operands in instructions(spirv):
+            self._note(opcode, operands)
 
     def _note(self, opcode: int, x: list[int]) -> None:
         if opcode == _NAME:
-            self.names[x[0]] = _text(x[1:])
+            self.names[x[0]] = text_of(x[1:])
         elif opcode == _MEMBER_NAME:
-            self.names[x[0], x[1]] = _text(x[2:])
+            self.names[x[0], x[1]] = text_of(x[2:])
         elif opcode == _DECORATE:
             self.marks[x[0]][x[1]] = x[-1]
         elif opcode == _MEMBER_DECORATE:
             self.marks[x[0], x[1]][x[2]] = x[-1]
         elif opcode == _ENTRY_POINT:
-            self.entries.append((x[0], _text(x[2:])))
+            self.entries.append((x[0], text_of(x[2:])))
         elif opcode in (_EXECUTION_MODE, _MODE_ID):
             self.modes[x[1]] = x[2:]
         elif _BOOL <= opcode <= _POINTER:
@@ -177,7 +167,7 @@ class _Module:
 
 
 def reflect(spirv: bytes) -> Interface:
-    with contextlib.suppress(LookupError, ValueError, RecursionError):
+    with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
         module = _Module(spirv)
         if (_COMPUTE, "main") in module.entries:
             interface = Interface(workgroup=module.workgroup())

@@ -123,10 +123,13 @@ def of_values(got: Array, expected: Estimate, layout: Layout | None) -> ErrorMap
 
 
 def bits_differ(got: Array, expected: Array) -> Array:
-    """Only which NaN it is may change."""
+    """Vulkan lets any instruction change which NaN it is, and flush a subnormal number to zero."""
     bits = f"u{got.itemsize}"
     unequal: Array = got.view(bits) != expected.view(bits)
-    return unequal & ~(np.isnan(got) & np.isnan(expected))
+    if expected.dtype.kind == "f":
+        subnormal = (expected != 0) & (np.abs(expected) < np.finfo(expected.dtype).tiny)
+        unequal &= ~(np.isnan(got) & np.isnan(expected) | subnormal & (got == 0))
+    return unequal
 
 
 def of_memory(got: Array, expected: Array, layout: Layout, weight: Shape | None) -> ErrorMap:

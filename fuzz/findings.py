@@ -100,7 +100,7 @@ class FoundError(Exception):
         self.finding, self.draw = finding, draw
 
 
-_COUNTERS = ("coverage", "release_coverage", "declined")
+_COUNTERS = ("coverage", "release_coverage", "declined", "device_faults")
 
 
 @dataclass
@@ -115,6 +115,8 @@ class Tally:
     unsupported: int = 0
     # Those, by reason.
     declined: Counter[str] = field(default_factory=Counter)
+    # Faults of the device that the backend worked around, with the number of graphs.
+    device_faults: Counter[str] = field(default_factory=Counter)
     # Further runs of long sums, on data with sharp bounds.
     probes: int = 0
     # Elements of uploads and prepacked weights, which are compared bit for bit.

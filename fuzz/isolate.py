@@ -33,12 +33,12 @@ def _named(case: Case, verdict: Verdict) -> Verdict:
     """With the case's traits. A crash has no op of its own, and so gets the last node's."""
     finding, graph = verdict.finding, case.graph
     nodes = [node for node in graph.nodes if node.op in OPS]
-    # These two come from how a runtime handles its tensors, whichever op it runs.
+    # These come from how a runtime handles its tensors, whichever op it runs.
     if (
         not finding
         or not nodes
         or finding.shader
-        or finding.kind in ("aliasing", "placement ignored")
+        or finding.kind in ("aliasing", "placement ignored", "device fault")
     ):
         return verdict
     op, last = finding.op or nodes[-1].op, nodes[-1]

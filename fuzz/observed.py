@@ -8,6 +8,7 @@ import numpy as np
 
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.comparison import Comparer, first_of, place_of
+from texeltwin.fuzz.device_fault import Copy, as_written, blame_device
 from texeltwin.fuzz.error_map import bits_differ, of_memory
 from texeltwin.fuzz.findings import Finding, FoundError
 from texeltwin.fuzz.placed import require_as_asked
@@ -27,7 +28,8 @@ _HAZARDS = {
 
 
 class Observer:
-    def __init__(self, case: Case, comparer: Comparer) -> None:
+    def __init__(self, case: Case, comparer: Comparer, copy: Copy) -> None:
+        self._copy = copy
         self._graph, self._options, self._comparer = case.graph, case.options, comparer
         self._tally = comparer.verdict.tally
         # The latest observation of each value, without its memory.
@@ -80,7 +82,7 @@ class Observer:
         weight = self._graph.constants[seen.name].shape if seen.prepacked else None
         at = first_of(wrong)
         position = (*at[2::-1], *at[3:])
-        raise FoundError(
+        error = FoundError(
             Finding(
                 "wrong layout",
                 f"{wrong.sum()} of {wrong.size} stored elements differ from the NumPy packing",
@@ -92,6 +94,8 @@ class Observer:
             ),
             lambda: of_memory(got, expected, layout, weight),
         )
+        blame_device(error, self._copy, layout, expected, wrong)
+        raise error
 
     def judge(
         self,
@@ -121,7 +125,13 @@ class Observer:
                 coverage[
                     f"op {x.op} {x.working_dtype(metas)} {where.storage} {where.packed_dim}"
                 ] += 1
-            comparer.result(node, metas, values, got, expected, seen)
+            try:
+                comparer.result(node, metas, values, got, expected, seen)
+            except FoundError as error:
+                if got.shape == expected.value.shape:
+                    right, wrong = as_written(where, expected.value, dtype), ~expected.accepts(got)
+                    blame_device(error, self._copy, where, right, where.pack(wrong))
+                raise
             self._check_hazards(seen, blame)
             seen = next(observations, None)
             return Estimate.exact(got.astype(dtype, copy=False))

@@ -119,15 +119,12 @@ class ShaderCases:
         return [narrow(array, x.dtype) for array, x in zip(arrays, inputs)]
 
     def _require_room(self, graph: Graph, most: int, is_large: bool) -> None:
-        """A large case must be within the device's limits, which are not the shader's fault."""
+        """A case must be within the device's limits, which are not the shader's fault."""
         assert self.limits
         shapes = [x.shape for x in graph.inputs if isinstance(x, Input)]
         require(max(map(math.prod, shapes), default=0) <= most, "the shapes are too large")
         layouts, attrs = self._layouts(graph), graph.nodes[0].attrs
         require(layouts[0].numel <= most, "the output is too large")
-        if not is_large and max(x.numel for x in layouts) <= _SMALL_NUMEL:
-            return
-        require(max(x.numel for x in layouts) >= min(_LONG), "the shapes do not grow")
         sides = {"texture_2d": self.limits.image_2d, "texture_3d": self.limits.image_3d}
         for x, layout in zip((self.output, *self.inputs), layouts):
             storage = self.interface.tensors[x.name].storage
@@ -137,6 +134,9 @@ class ShaderCases:
             require(
                 max(layout.extents) + max(_SPARES) <= side, "a tensor is past the device's limits"
             )
+        if not is_large and max(x.numel for x in layouts) <= _SMALL_NUMEL:
+            return
+        require(max(x.numel for x in layouts) >= min(_LONG), "the shapes do not grow")
         grid = np.ravel(self.grid(*layouts, **attrs) if self.grid else layouts[0].extents)
         local = zip(self.interface.workgroup, zip(*self.workgroups))
         least = [fixed if key is None else min(sizes) for (fixed, key), sizes in local]
@@ -230,4 +230,5 @@ class ShaderCases:
         spare, fixed = choices["spare"], tuple(constants.items())
         text = f"{groups} workgroups of {tuple(local)}, parameters {dict(params)}"
         text += f"\neach tensor lies in a poisoned allocation {spare} larger" * (spare > 0)
-        return Launch(self.name, self.spirv, operands, blocks, fixed, groups, spare), text
+        launch = Launch(self.name, self.spirv, operands, blocks, fixed, groups, spare, tuple(local))
+        return launch, text

@@ -29,6 +29,10 @@ _MAX_WORK = 2**26
 _MORE = st.integers(0, 6)
 # By scenario: each shrinks, grows or both, and some come back to shapes that they have seen.
 _SEQUENCES = ((1, 0), (0, 1), (1, 2), (2, 1), (0, 2, 0), (1, 0, 1), (1,), (2, 0), (0, 1, 2))
+_MISSING_FEATURES = (
+    ("storage_8bit", "storage_16bit"),
+    ("storage_8bit", "storage_16bit", "float16", "half_stores"),
+)
 
 
 class Focus(NamedTuple):
@@ -125,14 +129,14 @@ def _options(sketch: Sketch, tier: Tier) -> Options:
         limits |= {"image_2d": sketch.integer(1, 12), "image_3d": sketch.integer(1, 12)}
     if sketch.chance(4):
         limits["loop_iterations"] = sketch.pick((12000, 10500))
-    if sketch.chance(0.8):
-        limits |= {"storage_8bit": 0, "storage_16bit": 0}
+    if sketch.chance(1.2):
+        limits |= dict.fromkeys(sketch.pick(_MISSING_FEATURES), 0)
     tensors = [x for x in sketch.metas[0].values() if isinstance(x, Meta)]
     if sketch.chance(0.3):
         limits["buffer_bytes"] = max(
             math.prod(x.shape) * (2 if x.dtype == "float16" else 4) for x in tensors
         )
-    if all(x.dtype != "int64" for x in tensors) and sketch.chance(20):
+    if any(x.dtype == "int64" for x in tensors) and sketch.chance(4):
         limits["int64"] = 0
     specialized: tuple[str, ...] = ()
     if sketch.chance(1.2):  # Tuned kernels have the most code that only this form has.

@@ -91,6 +91,8 @@ class Subject:
             self._watched = program if isinstance(program, Observable) else None
             self.repeatable = bool(self._watched and self._watched.repeatable)
             self.layouts: Mapping[str, Layout] = dict(getattr(program, "layouts", {}))
+            # Faults of its device that it works around.
+            self.device_faults: Sequence[str] = list(getattr(program, "device_faults", ()))
             # For a part of the graph. A program may offer to build that from its own kernels.
             self.build_piece: Build = getattr(program, "compile_piece", build)
         self.is_observable = self._watched is not None
@@ -166,6 +168,12 @@ class Subject:
         watched, lent = self._watched, self._lend(arguments)
         assert watched
         return self._each(lambda: watched.observe(lent), self._work(arguments))
+
+    def copied(self, layout: Layout, texels: Array) -> Array:
+        """What its device makes of an image in a plain copy, if the program offers to try that."""
+        with _calling(Work.SLOW):
+            copy = getattr(self._program, "copied", None)
+            return np.asarray(copy(layout, texels.copy())) if copy else texels
 
     def commands(self) -> Sequence[Command | None]:
         assert self._watched

@@ -187,8 +187,9 @@ class Trial:
         graph, metas = self._graph, self._graph.bounds
         with Subject(self.build, graph, self.case.options) as subject:
             self.build = subject.build_piece
+            self._tally.device_faults.update(subject.device_faults)
             if subject.is_observable and not is_probe:
-                self.observer = Observer(self.case, self._comparer)
+                self.observer = Observer(self.case, self._comparer, subject.copied)
                 self.observer.check_constants(subject.prepacked())
             for name in (x for x in subject.layouts if x in graph.bounds):
                 require_as_asked(name, subject.layouts[name], graph, self.case.options)

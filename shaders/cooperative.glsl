@@ -8,7 +8,7 @@
 // As bits, since the same memory later holds the fp32 sums.
 #define Staged uvec2
 #define PAD 2
-Staged to_staged(vec4 values) { return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw)); }
+Staged to_staged(vec4 values) { return pack_halves(values); }
 #include "staging.glsl"
 
 const int MATRICES = TILE_ROWS * TILE_COLUMNS;

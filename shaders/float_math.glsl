@@ -37,10 +37,11 @@ bool op_isinf(float x) { return is_inf(x); }
 float op_abs(float x) { return abs(x); }
 float op_neg(float x) { return -x; }
 float op_sign(float x) { return is_nan(x) ? 0.0 : sign(x); }
-float op_floor(float x) { return floor(x); }
-float op_ceil(float x) { return ceil(x); }
-float op_round(float x) { return roundEven(x); }
-float op_trunc(float x) { return trunc(x); }
+// Float controls do not oblige these built-ins to keep a NaN or an infinity.
+float op_floor(float x) { return is_finite(x) ? floor(x) : x; }
+float op_ceil(float x) { return is_finite(x) ? ceil(x) : x; }
+float op_round(float x) { return is_finite(x) ? roundEven(x) : x; }
+float op_trunc(float x) { return is_finite(x) ? trunc(x) : x; }
 float op_reciprocal(float x) { return op_div(1.0, x); }
 float op_sqrt(float x) { return op_ge(x, 0.0) ? sqrt(x) : NAN; }
 float op_rsqrt(float x) {

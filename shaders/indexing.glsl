@@ -43,6 +43,10 @@ ivec3 position_of(Access access, int address) { return (ivec3(address) >> access
 
 int lane_of(int address) { return address & 3; }
 
+// Actions for the X_AT of tensor.glsl.
+#define LOAD(item) value = item
+#define STORE(item) item = value
+
 #if CHECKED
 #define main unchecked_main
 bool strayed = false;

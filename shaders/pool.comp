@@ -7,7 +7,7 @@
 
 // floor(a * b / c), whose product may need more than 32 bits.
 int scaled(int a, int b, int c, int round_up) {
-#if HAS_INT64
+#if USES_INT64
   return int((int64_t(a) * b + round_up * (c - 1)) / c);
 #else
   return (a * b + round_up * (c - 1)) / c;

@@ -3,7 +3,7 @@
 
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_samplerless_texture_functions : require
-#if HAS_INT64
+#if USES_INT64
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #endif
 #if HAS_16BIT_STORAGE
@@ -12,8 +12,10 @@
 #if HAS_8BIT_STORAGE
 #extension GL_EXT_shader_8bit_storage : require
 #endif
-#ifdef COOPERATIVE
+#if HAS_FLOAT16 || defined(COOPERATIVE)
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#endif
+#ifdef COOPERATIVE
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
@@ -77,4 +79,19 @@ vec4 round_to_half(vec4 x) {
   vec4 large = uintBitsToFloat(clamp(bits & 0x7f800000u, 0x38800000u, 0x47800000u)) * 8192.0;
   precise vec4 rounded = (abs(x) + large) - large;
   return uintBitsToFloat(floatBitsToUint(overflow_like_half(rounded)) | (bits & 0x80000000u));
+}
+
+// The bits of four values that fp16 holds exactly. Vulkan promises nothing of packHalf2x16 for a
+// NaN or an infinity, but does of a conversion under float controls.
+uvec2 pack_halves(vec4 x) {
+#if HAS_FLOAT16
+  return uvec2(packFloat2x16(f16vec2(x.xy)), packFloat2x16(f16vec2(x.zw)));
+#else
+  uvec4 bits = floatBitsToUint(x), size = bits & 0x7fffffffu;
+  uvec4 normal = min((size >> 13) - (112u << 10), 0x7c00u) | uvec4(is_nan(x)) << 9;
+  // Beside 0.5, a float's last digit is worth the least fp16 subnormal.
+  uvec4 subnormal = floatBitsToUint(abs(x) + 0.5) & 0x3ffu;
+  uvec4 halves = mix(normal, subnormal, lessThan(size, uvec4(0x38800000u))) | (bits >> 16 & 0x8000u);
+  return halves.xz | halves.yw << 16;
+#endif
 }

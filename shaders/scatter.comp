@@ -6,21 +6,23 @@
 
 #if ADD
 void add_to(int address, y_Lane value) {
-  y_AT(address) {
+  uint seen = 0u;
 #if y_IS_FLOAT
-    uint seen = 0u, expected;
-    do {
-      expected = seen;
-      seen = atomicCompSwap(y_words[page].items[at], expected, floatBitsToUint(uintBitsToFloat(expected) + value));
-    } while (seen != expected);
-#elif y_DTYPE == INT64
-    uvec2 halves = uvec2(unpackInt2x32(value));
-    uint before = atomicAdd(y_words[page].items[2 * at], halves.x);
-    atomicAdd(y_words[page].items[2 * at + 1], halves.y + uint(before + halves.x < before));
+#define SWAP(item) seen = atomicCompSwap(item, expected, floatBitsToUint(uintBitsToFloat(expected) + value))
+  uint expected;
+  do {
+    expected = seen;
+    y_AT(SWAP, y_words, address, 4)
+  } while (seen != expected);
 #else
-    atomicAdd(y_words[page].items[at], uint(value));
+#define INCREASE(item) seen = atomicAdd(item, amount)
+  uint amount = uint(int(value));
+  y_AT(INCREASE, y_words, address * (y_BYTES / 4), 4)
+#if y_DTYPE == INT64
+  amount = uint(unpackInt2x32(value).y) + uint(seen + amount < seen);
+  y_AT(INCREASE, y_words, 2 * address + 1, 4)
 #endif
-  }
+#endif
 }
 #endif
 
@@ -37,6 +39,7 @@ void main() {
 #if ADD
   add_to(target, source_element(source_address(index)));
 #else
-  y_AT(target) atomicMax(y_words[page].items[at], uint(inner(index, axis) + 1));
+#define VOTE(item) atomicMax(item, uint(inner(index, axis) + 1))
+  y_AT(VOTE, y_words, target, 4)
 #endif
 }

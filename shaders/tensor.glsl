@@ -63,7 +63,7 @@ X_Texel X_narrow(X_Texel texel) {
 #if X_DTYPE == FLOAT16
 #define X_Packed uvec2
 X_Texel X_unpack(uvec2 words) { return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y)); }
-uvec2 X_pack(X_Texel texel) { return uvec2(packHalf2x16(texel.xy), packHalf2x16(texel.zw)); }
+uvec2 X_pack(X_Texel texel) { return pack_halves(texel); }
 #elif X_DTYPE == INT16
 #define X_Packed uvec2
 X_Texel X_unpack(uvec2 words) { return X_narrow(ivec4(words.xxyy >> uvec4(0, 16, 0, 16))); }
@@ -75,42 +75,70 @@ uint X_pack(X_Texel texel) {
   ivec4 bytes = (texel & 0xff) << ivec4(0, 8, 16, 24);
   return uint(bytes.x | bytes.y | bytes.z | bytes.w);
 }
+#elif X_DTYPE == INT64
+// Memory is declared in words, so that a device without int64 has no 64-bit type to lay out.
+#define X_Packed ivec4[2]
+X_Texel X_unpack(ivec4[2] words) {
+  return X_Texel(packInt2x32(words[0].xy), packInt2x32(words[0].zw), packInt2x32(words[1].xy), packInt2x32(words[1].zw));
+}
+ivec4[2] X_pack(X_Texel texel) {
+  return ivec4[2](ivec4(unpackInt2x32(texel.x), unpackInt2x32(texel.y)), ivec4(unpackInt2x32(texel.z), unpackInt2x32(texel.w)));
+}
 #else
 #define X_Packed X_Texel
 #define X_unpack(texel) (texel)
 #define X_pack(texel) (texel)
 #endif
 
-#if X_WRITABLE
-#define X_BUFFER(Block) layout(binding = X_BUFFER_BINDING, std430) buffer Block
+#if X_WRITABLE && X_DTYPE == FLOAT16 && !HAS_HALF_STORES
+// This device's fp16 image stores are faulty, so the image is written through a view of integers.
+#define X_IMAGE(number, D) layout(binding = number, rgba16ui) uniform writeonly uimage##D
+#define X_for_image(texel) (X_pack(texel).xxyy >> uvec4(0, 16, 0, 16) & 0xffffu)
+#elif X_WRITABLE
 #define X_IMAGE(number, D) layout(binding = number, X_FORMAT) uniform writeonly X_image(image##D)
+#define X_for_image(texel) X_image(vec4)(texel)
 #else
-#define X_BUFFER(Block) layout(binding = X_BUFFER_BINDING, std430) readonly buffer Block
 #define X_IMAGE(number, D) layout(binding = number) uniform X_image(texture##D)
 #endif
 
-// A buffer longer than one descriptor reaches is bound as several pages. X_AT(address) opens a
-// statement in which `page` and `at` locate that element.
-#if X_PAGES > 1
-#define X_PAGE_SIZE (X_PAGE_BYTES / X_BYTES)
-#define X_AT(address) \
-  int at = (address) & (X_PAGE_SIZE - 1); \
-  [[unroll]] for (int page = 0; page < X_PAGES; ++page) if (page == (address) / X_PAGE_SIZE)
+// A buffer is declared as several views, each with items of another size. One that is longer than
+// a descriptor reaches is bound as several pages. They are not an array of descriptors, which needs
+// an optional feature, and which Metal cannot alias.
+#if X_WRITABLE
+#define X_BUFFER(page) layout(binding = X_BUFFER_BINDING + page, std430) buffer
 #else
-#define X_AT(address) const int page = 0; int at = (address);
+#define X_BUFFER(page) layout(binding = X_BUFFER_BINDING + page, std430) readonly buffer
+#endif
+#define X_VIEW_PAGE(page, view, Block, Item, unused) X_BUFFER(page) Block##page { Item view##page[]; };
+#define X_VIEW(view, Block, Item) X_EACH_PAGE(X_VIEW_PAGE, view, Block, Item, 0)
+
+// Applies the macro `action` to one item of a view whose items have that many bytes.
+#define X_AT(action, view, item, bytes) { X_EACH_PAGE(X_ON_PAGE, action, view, item, bytes) }
+#if X_PAGES > 1
+#define X_ON_PAGE(page, action, view, item, bytes) \
+  if (uint(item) / (X_PAGE_BYTES / (bytes)) == page) action(view##page[(item) & (X_PAGE_BYTES / (bytes) - 1)]);
+#else
+#define X_ON_PAGE(page, action, view, item, bytes) action(view##page[item]);
 #endif
 
-#define X_NARROW_STORES (X_BYTES == 2 && HAS_16BIT_STORAGE || X_BYTES == 1 && HAS_8BIT_STORAGE)
+// X_Stored is one element of a buffer, where the device can address one.
+#if X_DTYPE == INT64
+#define X_Stored ivec2
+#elif X_BYTES == 4
+#define X_Stored X_Lane
+#elif X_WRITABLE && X_BYTES == 2 && HAS_16BIT_STORAGE
+#define X_Stored uint16_t
+#elif X_WRITABLE && X_BYTES == 1 && HAS_8BIT_STORAGE
+#define X_Stored uint8_t
+#endif
 
 #ifdef X_BUFFER_BINDING
-X_BUFFER(X_Texels) { X_Packed items[]; } X_texels[X_PAGES];
-X_BUFFER(X_Words) { uint items[]; } X_words[X_PAGES];
-#if X_BYTES >= 4
-X_BUFFER(X_Lanes) { X_Lane items[]; } X_lanes[X_PAGES];
-#elif X_WRITABLE && X_NARROW_STORES && X_BYTES == 2
-X_BUFFER(X_Lanes) { uint16_t items[]; } X_lanes[X_PAGES];
-#elif X_WRITABLE && X_NARROW_STORES
-X_BUFFER(X_Lanes) { uint8_t items[]; } X_lanes[X_PAGES];
+X_VIEW(X_texels, X_Texels, X_Packed)
+#if X_WRITABLE
+X_VIEW(X_words, X_Words, uint)
+#endif
+#ifdef X_Stored
+X_VIEW(X_lanes, X_Lanes, X_Stored)
 #endif
 #endif
 #ifdef X_TEXTURE_3D_BINDING
@@ -126,22 +154,21 @@ int X_address(Index index) { return address_of(X_access, index); }
 
 #ifdef X_BUFFER_BINDING
 void X_store_element(int address, X_Lane value) {
-#if X_BYTES >= 4
-  X_AT(address) X_lanes[page].items[at] = value;
+#if X_DTYPE == INT64
+#define X_STORE(item) item = unpackInt2x32(value)
+#elif X_BYTES == 4
+#define X_STORE(item) item = value
 #else
   uint bits = uvec2(X_pack(X_Texel(value, 0, 0, 0))).x;
-#if X_NARROW_STORES && X_BYTES == 2
-  X_AT(address) X_lanes[page].items[at] = uint16_t(bits);
-#elif X_NARROW_STORES
-  X_AT(address) X_lanes[page].items[at] = uint8_t(bits);
+#define X_STORE(item) item = X_Stored(bits)
+#endif
+#ifdef X_Stored
+  X_AT(X_STORE, X_lanes, address, X_BYTES)
 #else
   // Other invocations own the rest of this word.
-  int shift = address * X_BYTES % 4 * 8;
-  X_AT(address) {
-    atomicAnd(X_words[page].items[at / (4 / X_BYTES)], ~(((1u << 8 * X_BYTES) - 1u) << shift));
-    atomicOr(X_words[page].items[at / (4 / X_BYTES)], bits << shift);
-  }
-#endif
+  int shift = (address * X_BYTES & 3) * 8;
+#define X_MERGE(item) atomicAnd(item, ~(((1u << 8 * X_BYTES) - 1u) << shift)), atomicOr(item, bits << shift)
+  X_AT(X_MERGE, X_words, address / (4 / X_BYTES), 4)
 #endif
 }
 #endif
@@ -152,7 +179,8 @@ void X_store(int address, int count, X_Texel texel) {
 #ifdef X_BUFFER_BINDING
   if (X_access.storage == BUFFER) {
     if (X_access.aligned != 0 && count == 4) {
-      X_AT(address) X_texels[page].items[at >> 2] = X_pack(texel);
+      X_Packed value = X_pack(texel);
+      X_AT(STORE, X_texels, address >> 2, 4 * X_BYTES)
     } else {
       UNROLL for (int lane = 0; lane < 4; ++lane) {
         if (lane < count) X_store_element(address + lane * X_access.step, texel[lane]);
@@ -167,10 +195,10 @@ void X_store(int address, int count, X_Texel texel) {
 #endif
   ivec3 position = position_of(X_access, address);
 #ifdef X_TEXTURE_3D_BINDING
-  if (X_access.storage == TEXTURE_3D) imageStore(X_volume, position, X_image(vec4)(texel));
+  if (X_access.storage == TEXTURE_3D) imageStore(X_volume, position, X_for_image(texel));
 #endif
 #ifdef X_TEXTURE_2D_BINDING
-  if (X_access.storage == TEXTURE_2D) imageStore(X_plane, position.xy, X_image(vec4)(texel));
+  if (X_access.storage == TEXTURE_2D) imageStore(X_plane, position.xy, X_for_image(texel));
 #endif
 }
 
@@ -192,7 +220,9 @@ X_Texel X_texel(int address) {
   X_Texel texel = X_Texel(X_literal());
 #ifdef X_BUFFER_BINDING
   if (X_access.storage == BUFFER) {
-    X_AT(address) texel = X_unpack(X_texels[page].items[at >> 2]);
+    X_Packed value;
+    X_AT(LOAD, X_texels, address >> 2, 4 * X_BYTES)
+    texel = X_unpack(value);
   }
 #endif
   ivec3 position = position_of(X_access, address);
@@ -206,14 +236,14 @@ X_Texel X_texel(int address) {
 }
 
 #if X_DTYPE == FLOAT16 && defined(X_BUFFER_BINDING)
-X_BUFFER(X_Eights) { uvec4 items[]; } X_eights[X_PAGES];
+X_VIEW(X_eights, X_Eights, uvec4)
 
 // The bits of eight elements of a buffer, from an address that is a multiple of eight.
 uvec4 X_eight(int address) {
   note_read(X_access, address | 4);
-  uvec4 bits;
-  X_AT(address) bits = X_eights[page].items[at >> 3];
-  return bits;
+  uvec4 value;
+  X_AT(LOAD, X_eights, address >> 3, 16)
+  return value;
 }
 #endif
 
@@ -221,12 +251,17 @@ X_Lane X_element(int address) {
 #if defined(X_BUFFER_BINDING) && X_BYTES >= 4
   if (X_access.storage == BUFFER) {
     note_read(X_access, address);
-    X_Lane value;
-    X_AT(address) value = X_lanes[page].items[at];
+    X_Stored value;
+    X_AT(LOAD, X_lanes, address, X_BYTES)
+#if X_DTYPE == INT64
+    return packInt2x32(value);
+#else
     return value;
+#endif
   }
 #endif
-  return X_texel(address)[lane_of(address)];
+  X_Texel texel = X_texel(address);
+  return texel[lane_of(address)];
 }
 
 // Read `count` lanes, at least one. The rest are zero: selected, since padding may hold a NaN.

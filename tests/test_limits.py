@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from graphs import assert_right, chain, conv_attrs, whole
 
+from texeltwin.accelerated.memory import Heap, Use
 from texeltwin.reference import Options, UnsupportedError
+from texeltwin.reference.errors import LimitError
 
 LONG = 300_000  # Older lavapipes silently stop a loop at 65,535 iterations.
 ALONG = {"dims": (1,), "keepdim": False}
@@ -64,6 +66,7 @@ def test_too_wide_for_a_texture(vulkan):
         {"buffer_bytes": 512},
         {"workgroups": 1},
         {"storage_16bit": 0},
+        {"float_controls": 0},
         {"invocations": 32, "shared_bytes": 16384},
     ],
 )
@@ -73,11 +76,48 @@ def test_lowered_limits(vulkan, dtype, limits):
     assert_right(vulkan, chain({"x": x}, *steps, constants=constants), [x], limits=limits)
 
 
-def test_int64_is_refused_where_the_device_lacks_it(vulkan):
-    with pytest.raises(UnsupportedError, match="no int64"):
-        vulkan.compile(
-            chain({"x": np.array([1])}, ("neg", ["x"], {})), Options(limits={"int64": 0})
-        )
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("storage", ["buffer", "texture_3d"])
+def test_a_product_too_deep_for_one_dispatch(vulkan, dtype, storage):
+    a, b = whole(2, 3, 5001, dtype=dtype), whole(5001, 5, dtype=dtype, seed=1)
+    steps = ("matmul", ["a", "b", "c"], {"alpha": 0.5}), ("relu", ["y0"], {})
+    graph = chain({"a": a, "b": b}, *steps, constants={"c": whole(5, dtype=dtype)})
+    options = {"limits": {"loop_iterations": 1010, "invocations": 32}, "storage": storage}
+    verdict = assert_right(vulkan, graph, [a, b], packed_dim=2, **options)
+    assert verdict.tally.coverage["shader matmul.comp (relu)"]
+
+
+def test_a_dot_product_of_millions(vulkan):
+    x = whole(1, 4_000_000)
+    graph = chain({"a": x, "b": x.T}, ("matmul", ["a", "b", None], {"alpha": 1}))
+    with closing(vulkan.compile(graph, Options())) as program:
+        assert program.run([x, x.T])[0] == np.square(x, dtype="float64").sum()
+
+
+def test_too_few_storage_buffers(vulkan):
+    x = whole(5, 6)
+    graph = chain({"x": x}, ("matmul", ["x", "w", None], {"alpha": 1}), constants={"w": x.T})
+    # A generic kernel would also bind the absent bias and residual.
+    assert_right(vulkan, graph, [x], limits={"storage_buffers": 4}, specialized=())
+    with pytest.raises(LimitError, match="needs 3 storage buffers, and the device binds 2"):
+        vulkan.compile(graph, Options(limits={"storage_buffers": 2}))
+
+
+def test_no_allocation_is_larger_than_the_device_allows(vulkan, monkeypatch):
+    device, sizes, allocate = vulkan.device, [], Heap._allocate
+    monkeypatch.setattr(device, "limits", device.limits.lowered({"allocation_bytes": 50_000}))
+    monkeypatch.setattr(Heap, "_allocate", lambda x, size: sizes.append(size) or allocate(x, size))
+    x, weights = whole(64, 64), {f"w{i}": whole(64, 64, seed=i) for i in range(6)}
+    steps = [("add", ["x", w], {}) for w in weights]
+    steps += [("sub", [f"y{5 + i}", f"y{i}"], {}) for i in range(5)]
+    assert_right(vulkan, chain({"x": x}, *steps, constants=weights), [x])
+    assert 16_384 * 2 < max(sizes) <= 50_000
+
+
+def test_memory_that_needs_a_feature_is_never_used(vulkan, monkeypatch):
+    device_coherent = 0x40
+    monkeypatch.setattr(vulkan.device, "_memory_flags", [1 | device_coherent, 0, 1])
+    assert vulkan.device.memory_types(-1, *Use.DEVICE.value) == [2, 1]
 
 
 @pytest.mark.parametrize("variant", range(0, 400_000, 40_004))
@@ -97,8 +137,7 @@ def test_adaptive_pooling_without_int64(vulkan):
     x = whole(1, 1, 50_000)
     graph = chain({"x": x}, ("adaptive_avg_pool2d", ["x"], {"size": (1, 49_000)}))
     assert_right(vulkan, graph, [x])
-    with pytest.raises(UnsupportedError, match="int64"):
-        vulkan.compile(graph, Options(limits={"int64": 0}))
+    assert_right(vulkan, graph, [x], limits={"int64": 0})
 
 
 def test_long_attention_holds_only_a_band_of_its_scores(vulkan):

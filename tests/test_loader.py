@@ -63,7 +63,13 @@ assert (model(x)[0] == -1).all()
 
 @pytest.mark.parametrize(
     "child",
-    ["pass", "model.close()", "del model; gc.collect()", "assert tt.compile(graph)(x)[0][0] == -1"],
+    [
+        "pass",
+        "model.close()",
+        "del model; gc.collect()",
+        # As multiprocessing ends. Lavapipe's own exit handler would crash in this child.
+        "os._exit(int(tt.compile(graph)(x)[0][0] != -1))",
+    ],
 )
 def test_a_forked_child_ends_and_leaves_its_parent_working(child):
     subprocess.run([sys.executable, "-c", FORKS.format(child)], check=True)

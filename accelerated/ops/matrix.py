@@ -3,13 +3,13 @@ import math
 from texeltwin.accelerated.dispatch import Access, in_eights, lanes, space
 from texeltwin.accelerated.ops import epilogue
 from texeltwin.accelerated.ops.epilogue import Epilogue
-from texeltwin.accelerated.ops.product import dispatch_product
+from texeltwin.accelerated.ops.product import dispatch_product, longest_depth
 from texeltwin.accelerated.step import ANYWHERE, Step, lowers
-from texeltwin.accelerated.tensor import Tensor
+from texeltwin.accelerated.tensor import Tensor, contiguous_strides
 from texeltwin.accelerated.tiles import Product
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.graph import Placement
-from texeltwin.reference.layout import ceil_div
+from texeltwin.reference.layout import ceil_div, round_up
 
 
 def _untiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
@@ -63,6 +63,29 @@ def _tiled(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> 
     )
 
 
+def _split_depth(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
+    """Each stretch of a long depth gives fp32 sums of its own. A product with ones adds them up."""
+    depth, last, length = x.sizes[-1], len(y.sizes) - 1, longest_depth(step)
+    count, size = ceil_div(depth, length), round_up(y.numel)
+    sums = step.scratch("stretches", (count * size,), "float32")
+    strides = contiguous_strides(y.sizes)
+    plain = epilogue.plain(Tensor.literal(None, "float32"), y.sizes, "float32")
+    for i in range(count):
+        stretch, target = (
+            range(depth)[i * length :][:length],
+            sums.strided(y.sizes, strides, i * size),
+        )
+        with step.again() as part:
+            _tiled(part, x.slice(last, stretch), other.slice(last - 1, stretch), target, plain)
+    inputs: dict[str, Tensor | Access] = {
+        "x": lanes(sums.strided(y.sizes, strides), y.lane_dim, size),
+        "other": Tensor.literal(1.0, "float32").expand(y.sizes),
+        **after.tensors,
+    }
+    params = {"depth": count, "x_jump": size, "other_jump": 0, **after.params}
+    step.each("matmul", y, inputs, params, loops=count, NORMALIZES=0)
+
+
 def multiply(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> Tensor:
     if not y.numel:
         return y
@@ -71,6 +94,8 @@ def multiply(step: Step, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -
     too_long = x.sizes[-1] > step.max_loops
     if x.dtype not in FLOATS:
         _in_stretches(step, x, other, y, after)
+    elif x.sizes[-1] > longest_depth(step):
+        _split_depth(step, x, other, y, after)
     elif not (too_long or step.choose("tuned", (True, True, True, False), lambda: True)):
         _untiled(step, x, other, y, after)
     elif y.lane_dim == -2:

@@ -4,7 +4,6 @@ from texeltwin.accelerated.ops.reduction import reduce
 from texeltwin.accelerated.step import Step, lowers
 from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import FLOATS, Shape
-from texeltwin.reference.errors import LimitError
 from texeltwin.reference.layout import ceil_div
 
 # A window of more taps than this is pooled along the width first, and then along the height.
@@ -34,8 +33,10 @@ def _pool(
     def run(source: Tensor, target: Tensor, pooled: tuple[int, int]) -> Tensor:
         loops = height.kernel ** pooled[1] * (width.kernel ** pooled[0] + 1)
         kind: dict[str, Any] = {"AVERAGE": int("avg" in op), "INDICES": int("indices" in op)}
-        if "avg" in op:
-            kind["HAS_INT64"] = int(step.limits.int64)
+        # An adaptive window starts at the output's place times the input's size.
+        products = ((n + 1) * axis.adaptive for n, axis in zip(x.sizes[-2:], (height, width)))
+        if not step.always("fits 32 bits", max(products) < 2**31):
+            kind["USES_INT64"] = 1
         return step.each(
             "pool",
             target,
@@ -78,8 +79,6 @@ def adaptive_avg_pool2d(step: Step, *, size: Shape) -> Tensor:
         return reduce(
             step, "add", x, step.result(x.dim_order), dims, float(x.sizes[-2] * x.sizes[-1])
         )
-    if not step.limits.int64 and any((n + 1) * m >= 2**31 for n, m in zip(x.sizes[-2:], size)):
-        raise LimitError(f"{step.node.label}: windows this many need a device with int64")
     # The kernel here only tells how long a window can be.
     height, width = (
         _Axis(ceil_div(n, count or 1) + 1, adaptive=count) for n, count in zip(x.sizes[-2:], size)

@@ -59,6 +59,17 @@ def _best_on_gpu(
     return min(in_registers, key=lambda tile: nanoseconds(tile, product, limits.cores))
 
 
+def _deepest(step: Step) -> tuple[Tile, int]:
+    """The tile that loops least over a long depth, and its loop iterations in one pass."""
+    return Tile(1, 1, 1, 1, min(step.max_workgroup, 256)), 1 if step.specialized else 4
+
+
+def longest_depth(step: Step) -> int:
+    """The most that one dispatch can add up."""
+    tile, per_pass = _deepest(step)
+    return 4 * tile.slices * max(step.max_loops // per_pass, 1)
+
+
 def dispatch_product(
     step: Step,
     shader: str,
@@ -86,7 +97,7 @@ def dispatch_product(
     # A generic kernel also loops over its tile.
     per_pass = 1 if step.specialized else 16 * (tile.turns or 1)
     if per_pass * tile.passes(product) > step.max_loops:
-        tile, per_pass = Tile(1, 1, 1, 1, tile.workgroup), 1 if step.specialized else 4
+        tile, per_pass = _deepest(step)
     shape, macros = settings(tile, step.specialized, room)
     defines["WIDE"] = int(step.always("wide", wide) and tile.side > 0)
     params = {**product._asdict(), **shape, **params}
