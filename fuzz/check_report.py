@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.check_drift import TOLERANCE, Drift
 from texeltwin.fuzz.findings import Finding, Tally
+from texeltwin.fuzz.printable import one_line, printable
 from texeltwin.fuzz.sharpness import Score
 from texeltwin.reference.dtypes import Shape
 
@@ -86,9 +87,12 @@ class Report:
     @property
     def verdict(self) -> str:
         if not self.findings:
-            return "not a pass: " + "; ".join(self.doubts) if self.doubts else "no findings"
+            return (
+                one_line("not a pass: " + "; ".join(self.doubts)) if self.doubts else "no findings"
+            )
         count = "1 finding" if len(self.findings) == 1 else f"{len(self.findings)} findings"
-        return "\n".join([f"failed: {count}", *map(str, self.findings)])
+        named = (replace(x, origin=one_line(x.origin or x.value)) for x in self.findings)
+        return "\n".join([f"failed: {count}", *map(str, named)])
 
     @property
     def accuracy(self) -> str:
@@ -112,7 +116,7 @@ class Report:
         )
 
     def __str__(self) -> str:
-        return "\n".join(filter(None, (self.verdict, self.accuracy, self.tally.worth)))
+        return printable("\n".join(filter(None, (self.verdict, self.accuracy, self.tally.worth))))
 
     def plain(self) -> dict[str, Any]:
         return {

@@ -17,6 +17,7 @@ import execnet
 import pytest
 
 from texeltwin.fuzz.batches import Campaign, Send
+from texeltwin.fuzz.fingerprint import fingerprint
 from texeltwin.reference import errors
 from texeltwin.reference.errors import Error, require
 from texeltwin.shaders import shader_files
@@ -58,7 +59,7 @@ class Controller:
 
     def __init__(self, campaign: Campaign, gateways: Sequence[str], receive: Send) -> None:
         self._campaign, self._receive = campaign, receive
-        campaign.target.shader_texts()  # The workers are not sent a misnamed file, to refuse it.
+        self._fingerprint = fingerprint(campaign)
         self._batches = campaign.batches(len(gateways))
         self._survivors = list(gateways)
         self._is_first = True
@@ -112,6 +113,7 @@ class Controller:
         overlay = shader_files(target.shaders) if target.shaders else []
         node.workerinput["texeltwin"] = {
             "campaign": replace(campaign, target=target).plain(),
+            "fingerprint": self._fingerprint,
             "shaders": {path.name: path.read_bytes() for path in overlay},
             "batches": [(x.start, x.stop, x.step) for x in self._batches],
         }

@@ -1,6 +1,7 @@
 """Replays a saved case, and holds what happens against the project's known failures."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
@@ -9,7 +10,7 @@ from texeltwin.formats.case import Case, load_case
 from texeltwin.fuzz.batches import is_black_box
 from texeltwin.fuzz.findings import Finding, Tally, Verdict
 from texeltwin.fuzz.isolate import isolated
-from texeltwin.fuzz.known import known_on
+from texeltwin.fuzz.known import Known, known_on
 from texeltwin.fuzz.settings import Settings
 from texeltwin.fuzz.start import require_started
 from texeltwin.fuzz.worker import Worker
@@ -39,27 +40,13 @@ class Outcome:
     tally: Tally = field(default_factory=Tally)
 
 
-def _graded(path: Path, worker: Worker, settings: Settings) -> Outcome:
-    name = str(path)
-    try:
-        case = load_case(path)
-    except Error as error:
-        return Outcome(name, Grade.NOT_RUN, str(error))
-
-    def judge(case: Case) -> Verdict:
-        return worker.judge(case).held_to_claim()
-
-    verdict = first = judge(case)
-    require_started(worker, verdict)
-    if is_black_box(settings.target):  # As a campaign does, so that both give one cause.
-        _, verdict = isolated(case, verdict, judge)
-    return replace(_against_known(path, verdict, worker, settings), tally=first.tally)
+def _identity(path: Path) -> tuple[int, int]:
+    """The same for every path to one file."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
-def _against_known(path: Path, verdict: Verdict, worker: Worker, settings: Settings) -> Outcome:
-    name = str(path)
-    known = known_on(settings.known_failures, settings.backend, worker.description)
-    listed = [x for x in known if path.samefile(x.case)]
+def _against_known(name: str, verdict: Verdict, listed: Sequence[Known]) -> Outcome:
     finding = verdict.finding
     if finding or verdict.unsupported:
         causes = [None, finding.cause] if finding else []
@@ -77,6 +64,28 @@ def _against_known(path: Path, verdict: Verdict, worker: Worker, settings: Setti
     return Outcome(name, Grade.PASSED)
 
 
-def replay_case(path: Path, worker: Worker, settings: Settings) -> Outcome:
-    start = time.monotonic()
-    return replace(_graded(path, worker, settings), seconds=time.monotonic() - start)
+class Gate:
+    def __init__(self, worker: Worker, settings: Settings) -> None:
+        self.worker, self._target = worker, settings.target
+        self._known: dict[tuple[int, int], list[Known]] = {}
+        for entry in known_on(settings.known_failures, settings.backend, worker.description):
+            self._known.setdefault(_identity(Path(entry.case)), []).append(entry)
+
+    def _judge(self, case: Case) -> Verdict:
+        return self.worker.judge(case).held_to_claim()
+
+    def _graded(self, path: Path) -> Outcome:
+        try:
+            case = load_case(path)
+        except Error as error:
+            return Outcome(str(path), Grade.NOT_RUN, str(error))
+        verdict = first = self._judge(case)
+        require_started(self.worker, verdict)
+        if is_black_box(self._target):  # As a campaign does, so that both give one cause.
+            _, verdict = isolated(case, verdict, self._judge)
+        listed = self._known.get(_identity(path), [])
+        return replace(_against_known(str(path), verdict, listed), tally=first.tally)
+
+    def replay(self, path: Path) -> Outcome:
+        start = time.monotonic()
+        return replace(self._graded(path), seconds=time.monotonic() - start)

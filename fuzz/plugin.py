@@ -1,17 +1,17 @@
 """The pytest plugin. It loads in every run of every user, so it imports nothing until asked."""
 
 import contextlib
-import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from texeltwin.fuzz.printable import one_line, printable
+
 if TYPE_CHECKING:
-    from texeltwin.fuzz.gate import Outcome
+    from texeltwin.fuzz.gate import Gate
     from texeltwin.fuzz.settings import Settings
-    from texeltwin.fuzz.worker import Worker
 
 _COUNTS_PROPERTY = "texeltwin_counts"
 _DEVICE_PROPERTY = "texeltwin device"
@@ -50,30 +50,20 @@ def texeltwin_device(pytestconfig: pytest.Config) -> str:
     return device
 
 
-class _Replayer:
+_GATE = pytest.StashKey["Gate"]()
+
+
+def _gate(config: pytest.Config) -> "Gate":
     """One child process replays all the cases of a pytest process, and may crash without it."""
+    from texeltwin.fuzz.gate import Gate
+    from texeltwin.fuzz.worker import Worker
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-
-    @functools.cached_property
-    def _opened(self) -> tuple["Worker", "Settings"]:
-        from texeltwin.fuzz.worker import Worker
-
-        settings = _settings(self._config, self._config.getoption("texeltwin_backend"))
-        stack = contextlib.ExitStack()
-        self._config.add_cleanup(stack.close)
-        return stack.enter_context(Worker(settings.target, settings.timeout)), settings
-
-    def replay(self, path: Path) -> tuple["Outcome", str]:
-        """Also gives the device's name."""
-        from texeltwin.fuzz.gate import replay_case
-
-        worker, settings = self._opened
-        return replay_case(path, worker, settings), worker.description
-
-
-_REPLAYER = pytest.StashKey[_Replayer]()
+    if _GATE not in config.stash:
+        settings = _settings(config, config.getoption("texeltwin_backend"))
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        worker = stack.enter_context(Worker(settings.target, settings.timeout))
+        config.stash[_GATE] = Gate(worker, settings)
+    return config.stash[_GATE]
 
 
 class CaseItem(pytest.Item):
@@ -81,21 +71,21 @@ class CaseItem(pytest.Item):
         from texeltwin.fuzz.gate import Grade
         from texeltwin.reference.errors import Error
 
-        replayer = self.config.stash.setdefault(_REPLAYER, _Replayer(self.config))
         try:
-            outcome, device = replayer.replay(self.path)
+            gate = _gate(self.config)
+            outcome = gate.replay(self.path)
         except Error as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
-        self.user_properties.append((_DEVICE_PROPERTY, device))
+            raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
+        self.user_properties.append((_DEVICE_PROPERTY, one_line(gate.worker.description)))
         counts = {x: getattr(outcome.tally, x) for x in ("elements", "weak", "unjudged")}
         self.user_properties.append((_COUNTS_PROPERTY, counts))
         if outcome.grade == Grade.KNOWN:
-            pytest.xfail(outcome.detail)
+            pytest.xfail(printable(outcome.detail))
         if outcome.grade != Grade.PASSED:
-            pytest.fail(outcome.detail, pytrace=False)
+            pytest.fail(printable(outcome.detail), pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, self.path.name
+        return self.path, 0, one_line(self.path.name)
 
 
 class CaseFile(pytest.File):
@@ -104,7 +94,11 @@ class CaseFile(pytest.File):
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile | None:
-    return CaseFile.from_parent(parent, path=file_path) if file_path.suffix == ".case" else None
+    if file_path.suffix != ".case":
+        return None
+    file = CaseFile.from_parent(parent, path=file_path)
+    # pytest prints a test's ID as it is.
+    return CaseFile.from_parent(parent, path=file_path, nodeid=one_line(file.nodeid))
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 import pytest
 
 from texeltwin.fuzz.batches import Campaign, Runner
+from texeltwin.fuzz.fingerprint import differences, fingerprint
 from texeltwin.fuzz.worker import Worker
-from texeltwin.reference.errors import Error
+from texeltwin.reference.errors import Error, require
 
 
 class _Batch(pytest.Item):
@@ -29,21 +30,30 @@ class _Station(contextlib.ExitStack):
     def __init__(self, work: dict[str, Any]) -> None:
         super().__init__()
         self._campaign = Campaign.from_plain(work["campaign"])
+        self._fingerprint = work["fingerprint"]
         self._runner: Runner | None = None
         # The controller's folder of shaders may not be on this host.
         self._folder = self.enter_context(tempfile.TemporaryDirectory())
         for name, data in work["shaders"].items():
             Path(self._folder, name).write_bytes(data)
 
+    def _worker(self) -> Worker:
+        campaign, target = self._campaign, self._campaign.target
+        here = replace(target, shaders=target.shaders and Path(self._folder))
+        what = differences(self._fingerprint, fingerprint(replace(campaign, target=here)))
+        require(not what, f"this host and the controller differ in {what}")
+        # An empty message fails once the controller has gone, which ends the wait for a hung child.
+        return self.enter_context(Worker(here, campaign.timeout, lambda: self._send({})))
+
     def run(self, batch: _Batch) -> None:
         self._batch, campaign = batch, self._campaign
         target = campaign.target
         try:
-            if self._runner is None:
-                here = replace(target, shaders=target.shaders and Path(self._folder))
-                worker = self.enter_context(Worker(here, campaign.timeout))
-                self._runner = Runner(campaign, worker, self._send)
-            self._runner.run(batch.numbers)
+            with contextlib.ExitStack() as on_error:
+                on_error.push(self)  # The child may be hung, so it must not be waited for.
+                self._runner = self._runner or Runner(campaign, self._worker(), self._send)
+                self._runner.run(batch.numbers)
+                on_error.pop_all()
         except Exception as error:
             text = str(error) if isinstance(error, Error) else traceback.format_exc()
             text = text.replace(self._folder, str(target.shaders))

@@ -22,6 +22,7 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz import stopwatch
 from texeltwin.fuzz.findings import Finding, Tally, Verdict
 from texeltwin.fuzz.judge import judge
+from texeltwin.fuzz.process_group import ProcessGroup
 from texeltwin.fuzz.stopwatch import Work
 from texeltwin.reference.errors import DeviceError, Error, OracleError
 from texeltwin.reference.protocol import Backend
@@ -60,9 +61,12 @@ class Worker:
     description: str
     support: Support | None
 
-    def __init__(self, target: Target, timeout: float = TIMEOUT) -> None:
-        self._target, self._timeout = target, timeout
-        self._process: subprocess.Popen[bytes] | None = None
+    def __init__(
+        self, target: Target, timeout: float = TIMEOUT, waiting: Callable[[], object] = lambda: None
+    ) -> None:
+        """`waiting` is called a few times a second while the child is busy, and may raise."""
+        self._target, self._timeout, self._waiting = target, timeout, waiting
+        self._process: ProcessGroup | None = None
         self._control: Connection | None = None
         self._nodes = self._asked = 0
         # Whether it is known to be able to run anything at all.
@@ -77,14 +81,13 @@ class Worker:
         self._stopwatch.truncate(stopwatch.SIZE)
         with theirs:
             files = [theirs.fileno(), self._stopwatch.fileno()]
-            self._process = subprocess.Popen(
+            self._process = ProcessGroup(
                 [sys.executable, "-P", "-m", type(self).__module__, *map(str, files)],
                 pass_fds=files,
                 env={**self.environment, **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                process_group=0,  # It dies with its forks, and the parent decides what Ctrl-C does.
             )
         self._pipe = Connection(ours.detach())
         self._pipe.send((self._target, sys.path))
@@ -107,11 +110,11 @@ class Worker:
         """Until the child has something to say, or else one call into the backend has hung."""
         asked = time.monotonic()
         while not self._pipe.poll(min(timeout, 1) / 4):
+            self._waiting()
             since, work = stopwatch.read(self._stopwatch.fileno())
             taken = time.monotonic() - max(since, asked)
             if work == Work.JUDGING:
                 if taken > _JUDGING_SECONDS:
-                    self.kill()
                     raise OracleError(f"the reference gave no answer within {taken:.0f} s")
             elif taken > (limit := timeout * (self._patience if work == Work.SLOW else 1)):
                 self._patience = 1  # It does hang, and shrinking the case will make it hang again.
@@ -122,14 +125,19 @@ class Worker:
         """The child's answer, or a Finding that says how it died."""
         assert self._process
         try:
-            answer = self._wait(timeout) or self._pipe.recv()
+            hang = self._wait(timeout)
+        except BaseException:  # Such as Ctrl-C. The child may never stop by itself.
+            self.kill()
+            raise
+        try:
+            answer = hang or self._pipe.recv()
         except (EOFError, OSError):
             if self._control:
                 with contextlib.suppress(EOFError, OSError):
                     finding = self._crash(self._control.recv())
                     self._fork()
                     return finding
-            answer = self._crash(self._process.wait())
+            answer = self._crash(self._process.child.wait())
         if isinstance(answer, Finding | Error):
             self.kill()
         if isinstance(answer, Error):
@@ -177,7 +185,7 @@ class Worker:
     @functools.cached_property
     def witness(self) -> "Worker":
         """Eager PyTorch, in a child of its own, since it too can crash."""
-        return Worker(WITNESS, self._timeout)
+        return Worker(WITNESS, self._timeout, self._waiting)
 
     def kill(self, grace: float = 0) -> None:
         if process := self._process:
@@ -186,11 +194,7 @@ class Worker:
             if self._control:
                 self._control.close()
                 self._control = None
-            try:
-                process.wait(grace)
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            process.kill(grace)
             self._log.close()
             self._stopwatch.close()
 

@@ -12,6 +12,7 @@ from model_files import CORPUS, DATA
 import texeltwin as tt
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
+from texeltwin.fuzz import worker
 from texeltwin.fuzz.check import check_runs
 from texeltwin.fuzz.check_inputs import runs
 from texeltwin.reference import DataError, Graph, Input, Node, Options
@@ -104,15 +105,15 @@ def test_a_backend_that_cannot_be_observed_is_checked_node_by_node():
 
 
 def test_a_crash_is_a_finding(monkeypatch):
-    children, start = [], subprocess.Popen
+    children, start = [], worker.ProcessGroup
     monkeypatch.setattr(
-        subprocess, "Popen", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
+        worker, "ProcessGroup", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
     )
 
     def crash(activity, share):
         # The whole model's run, and then the second node's.
         if (len(children), share) in ((1, 0), (2, 0.5)):
-            children[-1].kill()
+            children[-1].child.kill()
 
     graph = squares(Node("sqrt", ("big",), "y", {}, "root"))
     report = check_runs(graph, [], Target("reference"), Options(), progress=crash)

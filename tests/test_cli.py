@@ -90,7 +90,7 @@ def test_the_same_seed_gives_the_same_cases_on_any_number_of_workers(tmp_path):
 def test_a_dead_worker_is_a_finding_and_is_replaced(how, kind):
     case, before = load_case(CASE), set(psutil.Process().children())
     with Worker(Target("reference"), timeout=3) as worker:
-        (child,) = set(psutil.Process().children()) - before
+        (child,) = (x for x in set(psutil.Process().children()) - before if "-m" in x.cmdline())
         child.send_signal(how)
         assert worker.judge(case).finding.kind == kind
         assert worker.judge(case).finding is None

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -21,7 +22,7 @@ import texeltwin as tt
 from texeltwin.backends.registry import Target
 from texeltwin.cli.summaries import Summary
 from texeltwin.formats.case import Case, dumps, load_case
-from texeltwin.fuzz.gate import Grade, Outcome, replay_case
+from texeltwin.fuzz.gate import Gate, Grade, Outcome
 from texeltwin.fuzz.known import Known
 from texeltwin.fuzz.results import replay_command
 from texeltwin.fuzz.settings import Settings, find_settings
@@ -87,7 +88,7 @@ def test_grades(project):
     with Worker(Target(FAULTY)) as worker:
         for path, entry, grade in rows:
             known = () if entry is None else (Known(**{"case": path, "reason": "why"} | entry),)
-            outcome = replay_case(path, worker, Settings(FAULTY, known_failures=known))
+            outcome = Gate(worker, Settings(FAULTY, known_failures=known)).replay(path)
             assert outcome.grade == grade, (path, entry)
 
 
@@ -141,7 +142,7 @@ def test_users_text_stays_text_in_reports(tmp_path):
     outcomes = [Outcome(text, Grade.KNOWN, f"{text}\n# f"), Outcome(text, Grade.FAILED, "```\n<i>")]
     Summary("replay", [text], [], outcomes, 1).write(tmp_path / "r.xml", tmp_path / "r.md")
     names = [x.get("name") for x in ElementTree.parse(tmp_path / "r.xml").iter("testcase")]
-    assert names == [text[:-2] + "\ufffd\ufffd"] * 2
+    assert names == [text[:-2] + r"\x1b\udcff"] * 2
     page = MarkdownIt().enable("table").render((tmp_path / "r.md").read_text())
     assert not re.search("<(b|i|em|a|h1)[ >]", page)
     assert page.count("&lt;b&gt;a&lt;/b&gt; | *b* `c` [d](e) &amp;amp;") == 4
@@ -222,3 +223,15 @@ def test_a_case_of_format_version_1_keeps_its_meaning():
     with tt.compile(case.graph, "reference") as model:
         totals = [model(*step)[0].tolist() if step else model.reset() for step in case.steps]
     assert totals == [[60.5, -7], [80.5, -10], None, [20.5, -3]]
+
+
+def test_replay_looks_at_each_known_failure_a_fixed_number_of_times(project):
+    def stats(count):
+        entry = '[[tool.texeltwin.known-failures]]\ncase = "{}"\nreason = "r"\n'
+        paths = [save(project / f"cases/{i}.case", "relu", np.nan) for i in range(count)]
+        Path("pyproject.toml").write_text("".join(map(entry.format, paths)))
+        with mock.patch.object(Path, "stat", autospec=True, side_effect=Path.stat) as stat:
+            assert run_here("replay", f"--backend={FAULTY}") == 0
+        return stat.call_count
+
+    assert 10 <= stats(10) > stats(40) / 5

@@ -2,12 +2,14 @@
 
 import atexit
 import gc
+import signal
 import sys
 
 import typer
 
 from texeltwin.cli import check, devices, fuzz, layout, merge, ops, profile, replay
 from texeltwin.cli.common import Status
+from texeltwin.cli.terminal import escape_output
 
 app = typer.Typer(
     help="A differential test harness for Vulkan tensor backends.\n\n"
@@ -30,11 +32,18 @@ for command in (
     app.command()(command)
 
 
+@app.callback()
+def _before(context: typer.Context) -> None:
+    # These call the driver in this process, and Python's own handler would wait for a hung call.
+    in_process = context.invoked_subcommand in ("profile", "devices")
+    if in_process and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def main() -> None:
     # Collecting every imported module at exit would take a fifth of a short command's time.
     atexit.register(gc.freeze)
-    # A bare CI container may have an ASCII locale, and file names and reasons may be anything.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    escape_output()
     try:
         app(prog_name="texeltwin")
     except Exception as error:

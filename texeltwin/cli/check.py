@@ -29,6 +29,7 @@ from texeltwin.cli.model import (
     open_model,
     print_table,
 )
+from texeltwin.fuzz.printable import one_line
 
 if TYPE_CHECKING:
     from texeltwin.fuzz.check_report import Report
@@ -134,7 +135,7 @@ def check(
     print(report.verdict)
     if report.path:
         print(f"  {replay_command(report.path, target)}")
-    print(f"\nChecked {model} on {report.device}")
+    print(f"\nChecked {one_line(model)} on {one_line(report.device)}")
     for step, shapes in enumerate(report.runs):
         source = "given" if step < len(given) else "from the given data" if given else "generated"
         print(f"step {step}: {' '.join(map(str, shapes))}, {source}")

@@ -169,8 +169,9 @@ def fuzz(
     from texeltwin.backends.registry import EXPORT, executorch_runtime
     from texeltwin.cli.conclusion import conclude
     from texeltwin.cli.progress import Progress
-    from texeltwin.fuzz import campaign, shards
+    from texeltwin.fuzz import campaign
     from texeltwin.fuzz.results import Results
+    from texeltwin.fuzz.shard_record import Recorder
     from texeltwin.reference.errors import require
 
     settings = settings_with(
@@ -195,13 +196,18 @@ def fuzz(
     gateways = _gateways(workers or (0 if tx else settings.workers), tx or [])
     require_writable(settings.out, json, junit, markdown, html)
     results, progress = Results(_campaign(settings, shard), settings.out), Progress()
-    if shard:
-        shards.record_path(results).unlink(missing_ok=True)  # An old one would pass for this run's.
+    recorder = Recorder(results) if shard else None
+
+    def on_news(results: Results) -> None:
+        if recorder:
+            recorder.update()
+        progress(results)
+
     for number in (signal.SIGINT, signal.SIGTERM):  # CI ends a job that runs over with either.
         signal.signal(number, lambda *_: campaign.interrupt(results))
     try:
         with progress.live:
-            campaign.run(results, gateways, progress)
+            campaign.run(results, gateways, on_news)
         results.finish()
         if not (results.findings or results.interrupted):
             require(results.tally.graphs, "no graph was checked")
@@ -210,7 +216,7 @@ def fuzz(
         results.error = str(error) or repr(error)
         raise
     finally:  # An error does not undo what was found before it.
+        if recorder:
+            recorder.write(finished=True)
         status = conclude(results, json, junit, markdown, html)
-        if shard:
-            shards.write_record(results)
     raise typer.Exit(status)

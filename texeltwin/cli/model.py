@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from texeltwin.fuzz.printable import one_line
+
 if TYPE_CHECKING:
     from texeltwin.reference import Graph, Options
     from texeltwin.reference.protocol import Arguments
@@ -77,7 +79,7 @@ def layout_options(storage: str | None, packed: str | None) -> "Options":
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Plain columns, which no terminal's width cuts short and which `grep` can read."""
-    lines = [header, *rows]
+    lines = [list(map(one_line, row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())

@@ -1,9 +1,16 @@
 """What a long command prints while it runs."""
 
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from texeltwin.cli.terminal import unescaped
+from texeltwin.fuzz.printable import one_line
 
 if TYPE_CHECKING:
     from texeltwin.fuzz.results import Results
@@ -16,7 +23,7 @@ class Line:
 
     def __init__(self, stderr: bool = False) -> None:
         self.console = Console(
-            stderr=stderr,
+            file=unescaped(sys.stderr if stderr else sys.stdout),
             highlight=False,
             markup=False,
             emoji=False,
@@ -25,13 +32,24 @@ class Line:
             force_terminal=False if os.environ.get("CI") else None,
         )
         # It shows while this context manager is open.
-        self.live = self.console.status("starting")
+        self._spinner = Spinner("dots", "starting", style="status.spinner")
+        # Rich would otherwise pass on what others print meanwhile, with no escaping.
+        self.live = Live(
+            self._spinner,
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
         self._due = _PLAIN_LINE_SECONDS
 
+    def say(self, text: str) -> None:
+        self.console.print(one_line(text))
+
     def show(self, text: str, seconds: float) -> None:
-        self.live.update(text)
+        self._spinner.update(text=Text(one_line(text)))
         if not self.console.is_interactive and seconds >= self._due:
-            self.console.print(text)
+            self.say(text)
             self._due = seconds + _PLAIN_LINE_SECONDS
 
 
@@ -41,13 +59,13 @@ class Progress(Line):
     _devices = _findings = _lost = 0
 
     def __call__(self, results: "Results") -> None:
-        clock, say = f"{results.seconds:5.1f} s ", self.console.print
+        clock, say = f"{results.seconds:5.1f} s ", self.say
         for device in results.devices[self._devices :]:
             say(f"Fuzzing {device} with seed {results.campaign.seed}")
         for cause in list(results.findings)[self._findings :]:
-            say(clock, f"found {cause}")
+            say(f"{clock} found {cause}")
         for gateway in results.lost[self._lost :]:
-            say(clock, f"lost the worker on {gateway}")
+            say(f"{clock} lost the worker on {gateway}")
         self._devices, self._findings = len(results.devices), len(results.findings)
         self._lost = len(results.lost)
         self.show(

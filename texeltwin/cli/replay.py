@@ -19,6 +19,7 @@ from texeltwin.cli.common import (
     settings_with,
     write_json,
 )
+from texeltwin.fuzz.printable import one_line
 
 if TYPE_CHECKING:
     from texeltwin.fuzz.findings import Tally
@@ -86,7 +87,7 @@ def replay(
 ) -> None:
     """Run saved cases again: the regression gate."""
     from texeltwin.cli.summaries import Summary, counted
-    from texeltwin.fuzz.gate import Grade, Outcome, replay_case
+    from texeltwin.fuzz.gate import Gate, Grade, Outcome
     from texeltwin.fuzz.worker import Worker
     from texeltwin.reference.errors import require
 
@@ -102,10 +103,11 @@ def replay(
         with Worker(settings.target, settings.timeout) as worker:
             devices.append(worker.description)
             print(f"Replaying on {worker.description}", flush=True)
+            gate = Gate(worker, settings)
             for file in files:
-                outcomes.append(outcome := replay_case(file, worker, settings))
+                outcomes.append(outcome := gate.replay(file))
                 is_good = outcome.grade in (Grade.PASSED, Grade.KNOWN)
-                line = f"{outcome.grade if is_good else outcome.grade.upper()} {file}"
+                line = f"{outcome.grade if is_good else outcome.grade.upper()} {one_line(file)}"
                 if outcome.tally.weak or outcome.tally.unjudged:
                     line += f": {outcome.tally.worth}"
                 print(line + f"\n  {outcome.detail}" * bool(outcome.detail), flush=True)

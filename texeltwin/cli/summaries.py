@@ -9,6 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from texeltwin.fuzz.gate import Grade, Outcome
+from texeltwin.fuzz.printable import printable
 from texeltwin.reference.files import write_atomically
 
 _ELEMENTS = {
@@ -17,8 +18,6 @@ _ELEMENTS = {
     Grade.KNOWN: "skipped",  # As pytest reports an expected failure.
     Grade.NOT_RUN: "error",
 }
-# A crashed driver's last words can hold anything, and XML cannot.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def _text(text: str) -> str:
@@ -69,6 +68,8 @@ class Summary:
                 message = outcome.detail.partition("\n")[0]
                 ElementTree.SubElement(test, tag, message=message).text = outcome.detail
         ElementTree.SubElement(suite, "system-out").text = "\n".join(self.facts)
+        for element in root.iter():  # Its writer would hide a carriage return in a reference.
+            element.attrib = {name: printable(x) for name, x in element.items()}
         ElementTree.indent(root)
         return ElementTree.tostring(root, "unicode") + "\n"
 
@@ -81,7 +82,7 @@ class Summary:
         ]
         for x in bad:
             parts += [f"### {x.grade.capitalize()}: {_text(x.name)}"]
-            parts += [textwrap.indent(x.detail, "    ")]
+            parts += [textwrap.indent(printable(x.detail), "    ")]
         if known := [x for x in self.outcomes if x.grade == Grade.KNOWN]:
             rows = (f"| {_text(x.name)} | {_text(x.detail)} |" for x in known)
             parts += ["\n".join(["| Known failure | Reason |", "|---|---|", *rows])]
@@ -90,4 +91,4 @@ class Summary:
     def write(self, junit: Path | None, markdown: Path | None) -> None:
         for path, text in ((junit, self.junit), (markdown, self.markdown)):
             if path:
-                write_atomically(path, _UNPRINTABLE.sub("\ufffd", text()).encode())
+                write_atomically(path, printable(text()).encode())

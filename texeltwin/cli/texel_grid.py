@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from texeltwin.cli.terminal import unescaped
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import require
 from texeltwin.reference.layout import PACKED_DIMS, Layout, ceil_div
@@ -139,7 +141,8 @@ def _label(lane: Lane) -> str:
 
 def print_grid(grid: Grid) -> None:
     """As much as suits a terminal."""
-    console, width = Console(soft_wrap=True, highlight=False), grid.label_width + 2
+    console = Console(file=unescaped(sys.stdout), soft_wrap=True, highlight=False, markup=False)
+    width = grid.label_width + 2
     columns = grid.columns(max((console.width - _TITLE_WIDTH) // width, 1))
     rows = list(itertools.islice(grid.rows(len(columns)), _TERMINAL_ROWS + 1))
     if not rows:

@@ -9,6 +9,7 @@ from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz import error_map
 from texeltwin.fuzz.check_report import Report
+from texeltwin.fuzz.printable import printable
 from texeltwin.fuzz.results import Results, replay_command
 from texeltwin.html.coverage import of_kind, op_rows
 from texeltwin.html.drawing import draw
@@ -38,8 +39,7 @@ def _render(template: str, **values: Any) -> str:
         "PACKED_DIMS": PACKED_DIMS,
         "STORAGES": STORAGES,
     }
-    # A path that is not UTF-8 holds surrogates, which could not be written.
-    return environment.get_template(template).render(values).encode(errors="replace").decode()
+    return printable(environment.get_template(template).render(values))
 
 
 def campaign_page(results: Results) -> str:
