@@ -1,12 +1,9 @@
 """A campaign's work: batches of numbered cases, each the same on whichever worker it runs."""
 
-import functools
-import itertools
 import os
-import random
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,20 +11,17 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from texeltwin.backends.registry import Target, executorch_runtime
-from texeltwin.backends.support import Support
 from texeltwin.formats.case import Case, dumps
-from texeltwin.fuzz.drawing import Drawer, Recipe
+from texeltwin.fuzz.drawing import Recipe
 from texeltwin.fuzz.findings import Tally, Verdict
 from texeltwin.fuzz.isolate import Signature, Suspect
 from texeltwin.fuzz.known import Known, known_on
+from texeltwin.fuzz.plan import Plan
 from texeltwin.fuzz.reduce import Smallest, cut_tensors, size
 from texeltwin.fuzz.start import require_started
-from texeltwin.fuzz.strategies import ALL_OPS, Focus, draw_case, weighted
-from texeltwin.fuzz.tiers import tier_of
+from texeltwin.fuzz.strategies import ALL_OPS
 from texeltwin.fuzz.worker import TIMEOUT, Worker
-from texeltwin.reference.dtypes import DTYPES, FLOATS
-from texeltwin.reference.layout import PACKED_DIMS, STORAGES, ceil_div
-from texeltwin.reference.ops import OPS
+from texeltwin.reference.layout import ceil_div
 
 # In the coverage: graphs with layouts that a black box claimed to follow, and did not show.
 UNSEEN_LAYOUTS = "layouts not shown"
@@ -91,44 +85,6 @@ class Campaign:
         return Campaign(**fields | rich)
 
 
-def combinations(ops: Iterable[str]) -> list[Focus]:
-    """Each op with each of its dtypes, and each layout of its result."""
-    return [
-        Focus(op, dtype, storage, packed_dim)
-        for op in ops
-        for dtype, storage, packed_dim in itertools.product(
-            OPS[op].dtypes, STORAGES, range(len(PACKED_DIMS))
-        )
-        if storage == "buffer"
-        or not (dtype == "int64" or op.startswith("arg") or op.endswith("indices"))
-    ]
-
-
-def _schedule(seed: str, ops: Sequence[str], support: Support | None) -> list[Focus]:
-    """Every combination once, with the ops taking turns so that all of them come up early."""
-    dtypes = support.dtypes if support else DTYPES
-    if support and not support.layouts:  # With no layouts to cover, the richer ops get more turns.
-        ops = weighted(tuple(ops))
-    rng = random.Random(seed)
-    by_op = [
-        [x for x in combinations([op]) if x.dtype in dtypes] for op in rng.sample(ops, len(ops))
-    ]
-    turns = itertools.zip_longest(*(rng.sample(x, len(x)) for x in by_op))
-    return [focus for turn in turns for focus in turn if focus]
-
-
-def _rare_schedule(seed: str, ops: Sequence[str], support: Support | None) -> list[Focus]:
-    """For a tier with few cases. Ops that combine many elements have the most to lose at size."""
-    rng, dtypes = random.Random(seed), support.dtypes if support else DTYPES
-
-    def focus(op: str) -> Focus:
-        options = [x for x in combinations([op]) if x.dtype in dtypes]
-        return rng.choice(options + [x for x in options if x.dtype in FLOATS] * 5)
-
-    turns = [op for op in weighted(tuple(ops)) for _ in range(3 if OPS[op].terms else 1)]
-    return list(map(focus, rng.sample(turns, len(turns))))
-
-
 def is_black_box(target: Target) -> bool:
     """Our Vulkan twin names the guilty node itself."""
     return target.backend != "vulkan"
@@ -143,17 +99,8 @@ class Runner:
             "HYPOTHESIS_STORAGE_DIRECTORY", str(user_cache_path("texeltwin") / "hypothesis")
         )
         self._campaign, self._worker, self._send = campaign, worker, send
-        support = worker.support
-        ops = support.usable(campaign.ops) if support else campaign.ops
-        self._drawer = Drawer(ops, functools.partial(draw_case, support=support))
-        # A new order for each lap, so that a device with every n-th case meets all combinations.
-        self._lap = functools.lru_cache(2)(
-            lambda x: _schedule(f"{campaign.seed} {x}", ops, support)
-        )
-        self._rare_lap = functools.lru_cache(4)(
-            lambda x, large: _rare_schedule(f"{campaign.seed} {x} {large}", ops, support)
-        )
-        self._lap_lengths = len(self._lap(0)), len(self._rare_lap(0, True))
+        has_release = not is_black_box(campaign.target)
+        self._plan = Plan(campaign.seed, campaign.ops, campaign.sizes, worker.support, has_release)
         self._deadline = time.monotonic() + (campaign.seconds or float("inf"))
         known = known_on(campaign.known, campaign.target.backend, worker.description)
         self._reasons = {x.cause: x.reason for x in known}
@@ -167,12 +114,7 @@ class Runner:
         for number in batch:
             if time.monotonic() > self._deadline:
                 return
-            rng = random.Random(f"{self._campaign.seed} case {number}")
-            has_release = not is_black_box(self._campaign.target)
-            tier, count = tier_of(number, self._campaign.sizes, has_release)
-            lap, turn = divmod(count if any(tier) else number, self._lap_lengths[any(tier)])
-            focus = (self._rare_lap(lap, tier.large) if any(tier) else self._lap(lap))[turn]
-            if drawn := self._drawer.fresh(rng, focus, tier):
+            if drawn := self._plan.draw(number):
                 yield number, *drawn
 
     def run(self, batch: range) -> None:
@@ -241,7 +183,7 @@ class Runner:
                 seconds = self._shrink_seconds()
                 deadline = time.monotonic() + seconds
                 if not recipe.tier.large:  # Every case that it could draw is large too.
-                    self._drawer.shrink(recipe, smallest.still_fails, _DRAWN_SHARE * seconds)
+                    self._plan.drawer.shrink(recipe, smallest.still_fails, _DRAWN_SHARE * seconds)
                 smallest.cut_down()
                 # Hypothesis can stall on a size that only several changed draws would lower.
                 cut_tensors(smallest.case, smallest.still_fails, deadline)

@@ -12,8 +12,9 @@ from typing import Any
 
 from texeltwin.backends.registry import Target, executorch_runtime
 from texeltwin.formats.case import SUFFIX, load_case
-from texeltwin.fuzz.batches import Campaign, combinations
+from texeltwin.fuzz.batches import Campaign
 from texeltwin.fuzz.findings import Finding, Tally
+from texeltwin.fuzz.plan import combinations
 from texeltwin.fuzz.settings import find_settings
 from texeltwin.fuzz.worker import WITNESS, Worker
 from texeltwin.reference.files import write_atomically

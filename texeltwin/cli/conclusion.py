@@ -7,8 +7,9 @@ from pathlib import Path
 from texeltwin.cli.common import Status, write_json
 from texeltwin.cli.summaries import Summary
 from texeltwin.formats.case import load_case
-from texeltwin.fuzz.batches import UNSEEN_LAYOUTS, combinations
+from texeltwin.fuzz.batches import UNSEEN_LAYOUTS
 from texeltwin.fuzz.gate import Grade, Outcome
+from texeltwin.fuzz.plan import combinations
 from texeltwin.fuzz.results import Results, replay_command
 from texeltwin.reference.files import write_atomically
 

@@ -5,7 +5,7 @@ from texeltwin.cli.common import JsonOption, write_json
 
 def core_ops() -> list[dict[str, Any]]:
     """What each op of the graph supports, from the registries."""
-    from texeltwin.fuzz.batches import combinations
+    from texeltwin.fuzz.plan import combinations
     from texeltwin.reference.ops import OPS
 
     rows = []

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from texeltwin.fuzz.batches import combinations
 from texeltwin.fuzz.findings import Tally
+from texeltwin.fuzz.plan import combinations
 
 
 class OpRow(NamedTuple):

@@ -1,0 +1,57 @@
+"""For `benchmarks.drivers`: builds a folder of cases under validation, and keeps their SPIR-V."""
+
+import faulthandler
+import sys
+import time
+from collections import Counter, defaultdict
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from texeltwin.accelerated import pipelines
+from texeltwin.accelerated.backend import VulkanBackend
+from texeltwin.formats.case import load_case
+from texeltwin.reference.errors import Error, LimitError
+
+
+def main(cases, scratch):
+    seconds, declined, failed = defaultdict(list), Counter(), 0
+
+    class Timed(pipelines.Pipeline):
+        def __init__(self, device, name, bindings, spirv, *rest, **fields):
+            (scratch / f"{name}-{hash(spirv):x}.spv").write_bytes(spirv)
+            start = time.thread_time()
+            super().__init__(device, name, bindings, spirv, *rest, **fields)
+            seconds[name].append(time.thread_time() - start)
+
+    faulthandler.enable()
+    pipelines.Pipeline = Timed
+    paths = sorted(cases.iterdir())
+    with closing(VulkanBackend(validate=True)) as backend:
+        # Nothing runs here, so the test of these stores has failed.
+        backend.device.limits = replace(backend.device.limits, half_stores=1)
+        for path in paths:
+            case = load_case(path)
+            try:
+                with closing(backend.compile(case.graph, case.options)) as program:
+                    for step in case.steps:
+                        program.reset() if step is None else program.run(step)
+            except LimitError as error:
+                declined[str(error)] += 1
+            except Error as error:
+                failed += 1
+                print(f"  {path.name}: {error}")
+        print(
+            f"{backend.description}: {len(paths)} cases, {failed} failed, {declined.total()} declined"
+        )
+    every = [x for times in seconds.values() for x in times]
+    slowest = sorted(seconds, key=lambda name: -max(seconds[name]))[:5]
+    print(f"  {len(every)} pipelines in {sum(every):.0f} s of CPU. The slowest:", end=" ")
+    print(", ".join(f"{name} {max(seconds[name]):.1f} s" for name in slowest))
+    for reason, count in declined.most_common(5):
+        print(f"  {count} declined: {reason}")
+    sys.exit(failed > 0 or not every)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
