@@ -1,14 +1,75 @@
 """Where each block goes in an allocation, so that blocks with separate lifetimes share bytes."""
 
-import bisect
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from texeltwin.reference.layout import round_up
 
 # The first and last step at which a resource is used.
 Lifetime = tuple[int, int]
-# No block fits in a narrower gap, since none has a finer alignment.
-_LEAST_GAP = 256
+# Ranges of bytes as their edges, in rising order: a start, its end, the next start and so on.
+_Ranges = list[int]
+# Every alignment is a multiple of this, so the bytes up to the next one are of no use to others.
+_GRAIN = 256
+# Gaps are sought among only this many of the highest ranges in a list, to cap the cost of a block.
+_SEARCHED = 32
+
+
+def _join(ranges: _Ranges, start: int, end: int) -> None:
+    """Add a range, merged with those that it touches. An odd place is inside a range."""
+    low, high = bisect_left(ranges, start), bisect_right(ranges, end)
+    ranges[low:high] = (start, end)[low % 2 : 2 - high % 2]
+
+
+class _Timeline:
+    """The bytes in use over time, as a segment tree whose leaves are the steps.
+
+    Two lifetimes meet if either holds the other's first step. So a block is filed both ways, and
+    however long it lives, it is in only a logarithmic number of lists.
+    """
+
+    def __init__(self, steps: int) -> None:
+        self._leaves = 1 << steps.bit_length()
+        # By tree node: the blocks that live through all its steps, and those that begin in one.
+        self._spanning: defaultdict[int, _Ranges] = defaultdict(list)
+        self._beginning: defaultdict[int, _Ranges] = defaultdict(list)
+
+    def _above(self, step: int) -> list[int]:
+        """The nodes that hold a step."""
+        return [(self._leaves + step) >> level for level in range(self._leaves.bit_length())]
+
+    def _tiling(self, first: int, last: int) -> Iterator[int]:
+        """The fewest nodes that together hold just these steps."""
+        low, high = self._leaves + first, self._leaves + last + 1
+        while low < high:
+            if low % 2:
+                yield low
+            if high % 2:
+                yield high - 1
+            low, high = (low + 1) // 2, high // 2
+
+    def place(self, size: int, alignment: int, life: Lifetime) -> int:
+        above, tiling = self._above(life[0]), list(self._tiling(*life))
+        met = [*map(self._spanning.get, above), *map(self._beginning.get, tiling)]
+        offset = _lowest_gap(list(filter(None, met)), size, alignment)
+        end = round_up(offset + max(size, 1), _GRAIN)
+        for lists, nodes in ((self._spanning, tiling), (self._beginning, above)):
+            for node in nodes:
+                _join(lists[node], offset, end)
+        return offset
+
+
+def _lowest_gap(lists: Sequence[_Ranges], size: int, alignment: int) -> int:
+    edges = 2 * _SEARCHED
+    floor = max((x[-edges - 1] for x in lists if len(x) > edges), default=0)
+    offset = round_up(floor, alignment)
+    for start, end in sorted(pair for x in lists for pair in zip(x[-edges::2], x[-edges:][1::2])):
+        if offset + size <= start:
+            break
+        if end > offset:
+            offset = round_up(end, alignment)
+    return offset
 
 
 def arrange(needs: Sequence[tuple[int, int]], lifetimes: Sequence[Lifetime] | None) -> list[int]:
@@ -20,23 +81,9 @@ def arrange(needs: Sequence[tuple[int, int]], lifetimes: Sequence[Lifetime] | No
             offsets[i] = round_up(end, alignment)
             end = offsets[i] + size
         return offsets
+    used = [i for i, (first, last) in enumerate(lifetimes) if first <= last]
+    timeline = _Timeline(max((lifetimes[i][1] for i in used), default=0))
     # The largest go first, into the lowest gap, since small blocks fill the holes that they leave.
-    busy: dict[int, list[tuple[int, int]]] = {}
-    for i in sorted(range(len(needs)), key=lambda i: -needs[i][0]):
-        (size, alignment), steps = needs[i], range(lifetimes[i][0], lifetimes[i][1] + 1)
-        for start, end in sorted({block for step in steps for block in busy.get(step, ())}):
-            if offsets[i] + size <= start:
-                break
-            offsets[i] = max(offsets[i], round_up(end, alignment))
-        for step in steps:
-            _occupy(busy.setdefault(step, []), offsets[i], offsets[i] + size)
+    for i in sorted(used, key=lambda i: -needs[i][0]):
+        offsets[i] = timeline.place(*needs[i], lifetimes[i])
     return offsets
-
-
-def _occupy(blocks: list[tuple[int, int]], start: int, end: int) -> None:
-    """Join a block to the one that it follows, to keep a wide graph's lists short."""
-    place = bisect.bisect(blocks, (start, end))
-    if place and start - blocks[place - 1][1] < _LEAST_GAP:
-        blocks[place - 1] = (blocks[place - 1][0], end)
-    else:
-        blocks.insert(place, (start, end))

@@ -1,6 +1,7 @@
 """The memory that a program's runs need: how much for each tensor, and for how long."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -150,10 +151,11 @@ class Slots:
     @property
     def peak_bytes(self) -> int:
         """The most that the tensors in shared memory hold at any one step."""
-        live: Counter[int] = Counter()
+        changes: Counter[int] = Counter()
         for resource, (first, last) in self._lifetimes.items():
-            live.update(dict.fromkeys(range(first, last + 1), resource.nbytes))
-        return max(live.values(), default=0)
+            if first <= last:
+                changes.update({first: resource.nbytes, last + 1: -resource.nbytes})
+        return max(itertools.accumulate(changes[step] for step in sorted(changes)), default=0)
 
     def allocate(self) -> None:
         """Give every slot its memory. Commands recorded before this are void."""

@@ -68,7 +68,13 @@ def check(
 
 def _alone(case: Case, moment: Moment) -> Case:
     """One node, fed with the reference's values."""
-    graph = extracted(case.graph, [moment.node], moment.metas, {})
+    node, whole = moment.node, case.graph
+    # Cut from all of the model's constants, each node would cost as much as the model is large.
+    constants = {x: whole.constants[x] for x in node.needs if x in whole.constants}
+    places = {x: whole.placements[x] for x in (*node.needs, node.output) if x in whole.placements}
+    graph = extracted(
+        replace(whole, constants=constants, placements={}), [node], moment.metas, places
+    )
     return Case(graph, case.options, ([moment.values[x.name].copy() for x in graph.inputs],))
 
 
