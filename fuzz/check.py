@@ -17,7 +17,7 @@ from texeltwin.fuzz.check_trace import Moment, trace
 from texeltwin.fuzz.check_worker import CheckWorker
 from texeltwin.fuzz.findings import Finding, Verdict
 from texeltwin.fuzz.narrow import narrowed
-from texeltwin.fuzz.reduce import Smallest
+from texeltwin.fuzz.reduce import Smallest, cut_out
 from texeltwin.fuzz.sharpness import Score
 from texeltwin.fuzz.start import require_started
 from texeltwin.reference.errors import DataError, Error, UnsupportedError, require
@@ -26,7 +26,7 @@ from texeltwin.reference.graph import Graph
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments, Options
-from texeltwin.reference.rewrite import extracted, in_precision
+from texeltwin.reference.rewrite import in_precision
 
 # For one call into the backend.
 TIMEOUT = 300.0
@@ -68,13 +68,7 @@ def check(
 
 def _alone(case: Case, moment: Moment) -> Case:
     """One node, fed with the reference's values."""
-    node, whole = moment.node, case.graph
-    # Cut from all of the model's constants, each node would cost as much as the model is large.
-    constants = {x: whole.constants[x] for x in node.needs if x in whole.constants}
-    places = {x: whole.placements[x] for x in (*node.needs, node.output) if x in whole.placements}
-    graph = extracted(
-        replace(whole, constants=constants, placements={}), [node], moment.metas, places
-    )
+    graph = cut_out(case.graph, [moment.node], moment.metas, {})
     return Case(graph, case.options, ([moment.values[x.name].copy() for x in graph.inputs],))
 
 

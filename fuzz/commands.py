@@ -4,35 +4,29 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from texeltwin.fuzz.findings import Finding
+from texeltwin.fuzz.overlap import overlaps
 from texeltwin.reference.protocol import Command
 
 
-def _conflict(a: Command, b: Command) -> bool:
-    """Whether one writes what the other touches."""
-    pairs = [
-        *itertools.product(a.writes, b.reads + b.writes),
-        *itertools.product(a.reads, b.writes),
-    ]
-    return any(x[0] == y[0] and max(x[1], y[1]) < min(x[2], y[2]) for x, y in pairs)
+def _conflict(commands: Sequence[Command]) -> list[Command]:
+    """Two of these commands, in order, of which one writes what the other touches."""
+    writes, reads = (
+        [((memory, a), (memory, b), i) for i, own in enumerate(ranges) for memory, a, b in own]
+        for ranges in ([x.writes for x in commands], [x.reads for x in commands])
+    )
+    pair = next((x for x in overlaps(writes, writes + reads) if x[0] != x[1]), ())
+    return [commands[i] for i in sorted(pair)]
 
 
 def faulty_commands(
     commands: Sequence[Command | None], limits: Mapping[str, int]
 ) -> Finding | None:
-    since_barrier: list[Command] = []
-    for command in commands:
-        if command is None:
-            since_barrier = []
-            continue
-        if command.workgroups > limits.get("workgroups", command.workgroups):
-            return Finding(
-                "over limit", f"{command.shader} has {command.workgroups} workgroups in a row"
-            )
-        for earlier in since_barrier:
-            if _conflict(earlier, command):
-                message = (
-                    f"{earlier.shader} and {command.shader} meet in memory with no barrier between"
-                )
-                return Finding("missing barrier", message)
-        since_barrier.append(command)
+    for _, group in itertools.groupby(commands, bool):
+        between_barriers = list(filter(None, group))
+        for x in between_barriers:
+            if x.workgroups > limits.get("workgroups", x.workgroups):
+                return Finding("over limit", f"{x.shader} has {x.workgroups} workgroups in a row")
+        if len(between_barriers) > 1 and (pair := _conflict(between_barriers)):
+            shaders = " and ".join(x.shader for x in pair)
+            return Finding("missing barrier", f"{shaders} meet in memory with no barrier between")
     return None

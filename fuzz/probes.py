@@ -15,13 +15,13 @@ from texeltwin.accelerated.fusion import chains
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.comparison import LONG
 from texeltwin.fuzz.probe_data import PROBERS, Site
+from texeltwin.fuzz.reduce import cut_out
 from texeltwin.reference.dtypes import FLOATS, Array, narrow
 from texeltwin.reference.estimate import finite_size
 from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Observation, placements_of
-from texeltwin.reference.rewrite import extracted
 
 
 class Piece(NamedTuple):
@@ -78,9 +78,9 @@ def pieces(
         for metas in {node.terms(x): x for x in long}.values():
             names = {*covers, *(x for name in _tensors(node, metas) for x in views(name, metas))}
             own = [nodes[x] for x in sorted(names, key=positions.__getitem__)]
-            read = {x for each in own for x in (*each.needs, each.output)} - graph.constants.keys()
-            places = placements_of(stored[x] for x in read if x in stored)
-            piece = extracted(graph, own, metas, places)
+            read = (x for each in own for x in (*each.needs, each.output) if x in stored)
+            places = placements_of(stored[x] for x in read if x not in graph.constants)
+            piece = cut_out(graph, own, metas, places)
             head = next(x for x in piece.nodes if x.output == node.output)
             added.append(found.setdefault((_form(piece), kernels), Piece(piece, head, [])))
         return added

@@ -13,7 +13,7 @@ from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz.findings import Verdict
 from texeltwin.reference.dtypes import Array, dtype_of
 from texeltwin.reference.errors import DataError, Error
-from texeltwin.reference.graph import Graph, Node, Placement
+from texeltwin.reference.graph import Graph, Metas, Node, Placement
 from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.interpreter import Values, evaluate, walk
 from texeltwin.reference.ops import OPS
@@ -43,6 +43,17 @@ def _values(graph: Graph, arguments: Arguments, names: tuple[str, ...]) -> list[
     values.update({state.name: state.start for state in graph.states})
     needed = pruned(replace(graph, outputs=names, states=()))
     return walk(needed, graph.infer(arguments), values, evaluate)[0]
+
+
+def cut_out(
+    graph: Graph, nodes: Sequence[Node], metas: Metas, placements: Mapping[str, Placement]
+) -> Graph:
+    """As `extracted`, at a cost that does not grow with the rest of the graph."""
+    names = [x for node in nodes for x in (*node.needs, node.output)]
+    constants = {x: graph.constants[x] for x in names if x in graph.constants}
+    places = {x: graph.placements[x] for x in names if x in graph.placements}
+    part = replace(graph, constants=constants, placements=places)
+    return extracted(part, nodes, metas, placements)
 
 
 def cut(

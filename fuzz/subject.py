@@ -6,13 +6,14 @@ raises becomes a finding, and so whatever is raised elsewhere in the judge is ou
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from texeltwin.fuzz.findings import Finding, FoundError
+from texeltwin.fuzz.overlap import Range, overlaps
 from texeltwin.fuzz.stopwatch import Work, timed
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import (
@@ -78,6 +79,10 @@ def _copied(graph: Graph) -> Graph:
     return copy
 
 
+def _ranges(labelled: Iterable[tuple[object, Array]]) -> list[Range[object]]:
+    return [(*np.lib.array_utils.byte_bounds(x), label) for label, x in labelled if x.size]
+
+
 def _not_owned(message: str) -> FoundError:
     return FoundError(Finding("aliasing", message))
 
@@ -131,13 +136,13 @@ class Subject:
         return outputs
 
     def _check_owned(self, given: Sequence[Array], inputs: Mapping[str, Array]) -> None:
-        for i, x in enumerate(given):
-            for name, other in (*inputs.items(), *self._lent.items()):
-                if np.may_share_memory(x, other):
-                    raise _not_owned(f"output {i} is a view of the caller's array {name}")
-        for i, (old, held) in enumerate(self._last):
-            if not same_bits(old, held) or any(np.may_share_memory(old, x) for x in given):
-                raise _not_owned(f"it reused the memory of output {i} of the run before")
+        ranges = _ranges(enumerate(given))
+        for i, name in overlaps(ranges, _ranges((*inputs.items(), *self._lent.items()))):
+            raise _not_owned(f"output {i} is a view of the caller's array {name}")
+        changed = (i for i, (old, held) in enumerate(self._last) if not same_bits(old, held))
+        shared = overlaps(_ranges((i, old) for i, (old, _) in enumerate(self._last)), ranges)
+        for i in (*changed, *(i for i, _ in shared)):
+            raise _not_owned(f"it reused the memory of output {i} of the run before")
         # All these are the caller's now. If the backend has kept one, its next run goes wrong.
         for x in (*given, *inputs.values()):
             if x.flags.writeable:

@@ -106,10 +106,11 @@ class Trial:
     def _carry(self, subject: Subject, arguments: Arguments, metas: Metas) -> _Run:
         """Run undisturbed, and hold the outputs to bounds carried from the inputs."""
         last: dict[str, tuple[Node, dict[str, Estimate]]] = {}
+        names = set(self._graph.outputs)
 
         def step(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:
             expected = estimate(node, metas, values)
-            if node.output in self._graph.outputs:
+            if node.output in names:
                 last[node.output] = node, {x: values[x] for x in node.needs if x in values}
             return expected
 

@@ -13,6 +13,8 @@ from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.check_drift import TOLERANCE, drift
 from texeltwin.fuzz.judge import judge
+from texeltwin.fuzz.overlap import overlaps
+from texeltwin.fuzz.probes import pieces
 from texeltwin.reference import Graph, Input, Node, Options
 from texeltwin.reference.rewrite import in_precision
 
@@ -104,3 +106,42 @@ def test_many_live_tensors_cost_no_more_each(work):
     work(u_net(4))  # Builds the pipelines.
     small, large = (lines_run(work, u_net(depth)) for depth in (200, 1600))
     assert large < GROWTH * small
+
+
+def wide(count):
+    """Independent nodes with a weight each, and all of them outputs."""
+    nodes = tuple(Node("maximum", ("x", f"w{i}"), f"y{i}") for i in range(count))
+    weights = {f"w{i}": X * i for i in range(count)}
+    return Graph((Input("x", "float32", X.shape),), nodes, tuple(x.output for x in nodes), weights)
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "reference"])
+def test_judging_many_outputs_and_weights_costs_no_more_for_each(backend):
+    def work(graph):
+        case = Case(graph, Options(specialized=(), poison=True), ([X],))
+        assert not judge(case, open_backend(Target(backend))).finding
+
+    work(wide(4))
+    small, large = (lines_run(work, wide(count)) for count in (100, 800))
+    assert large < GROWTH * small
+
+
+def test_cutting_out_many_long_sums_costs_no_more_for_each():
+    def work(count):
+        nodes = [Node("matmul", ("x", f"w{i}", None), f"y{i}", {"alpha": 1}) for i in range(count)]
+        weights = {f"w{i}": np.ones((300, 1), np.float32) for i in range(count)}
+        inputs, outputs = (Input("x", "float32", (1, 300)),), tuple(x.output for x in nodes)
+        graph = Graph(inputs, tuple(nodes), outputs, weights)
+        assert len(pieces(Case(graph, Options(), ()), [graph.bounds], None)) == count
+
+    assert lines_run(work, 800) < GROWTH * lines_run(work, 100)
+
+
+def test_the_sweep_finds_every_overlap_and_no_other():
+    rng = random.Random(0)
+    first, second = (
+        [(*sorted(rng.choices(range(200), k=2)), i) for i in range(60)] for _ in range(2)
+    )
+    pairs = itertools.product(first, second)
+    expected = [(a[2], b[2]) for a, b in pairs if max(a[0], b[0]) < min(a[1], b[1])]
+    assert sorted(overlaps(first, second)) == expected
