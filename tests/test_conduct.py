@@ -17,6 +17,7 @@ from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.batches import Campaign, Runner
+from texeltwin.fuzz.commands import faulty_commands
 from texeltwin.fuzz.findings import Finding, Tally, Verdict
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.results import Results
@@ -24,6 +25,7 @@ from texeltwin.fuzz.worker import Worker
 from texeltwin.reference import Graph, Input, Layout, Node, Placement, State
 from texeltwin.reference.errors import OracleError
 from texeltwin.reference.ops import OPS
+from texeltwin.reference.protocol import Command
 
 X = whole(2, 3) + 5
 PLUS = chain({"x": X}, ("add", ["x", "w"], {}), constants={"w": X.copy()})
@@ -273,3 +275,20 @@ def test_a_kernel_that_is_right_by_luck_is_a_finding(tmp_path, vulkan, file, old
     with closing(VulkanBackend(shaders=overlay(tmp_path, file, old, new))) as backend:
         findings = [judge(case, backend).finding for case in cases]
     assert kind in {x.kind for x in findings if x}
+
+
+@pytest.mark.parametrize(
+    ("reads", "writes", "is_fault"),
+    [
+        ((0, 12, 20), (1, 0, 8), True),
+        ((1, 0, 8), (0, 4, 5), True),
+        ((1, 0, 8), (0, 15, 16), True),
+        ((0, 0, 8), (0, 16, 24), False),
+        ((1, 8, 16), (1, 0, 16), False),
+    ],
+)
+def test_commands_that_meet_in_memory_need_a_barrier(reads, writes, is_fault):
+    first = Command("a", ((0, 0, 8),), ((0, 8, 16),), 1)
+    second = Command("b", (reads,), (writes,), 1)
+    assert bool(faulty_commands([first, second], {})) == is_fault
+    assert not faulty_commands([first, None, second], {})
