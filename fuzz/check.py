@@ -167,6 +167,7 @@ class _Check:
         if verdict.unsupported:
             raise UnsupportedError(verdict.unsupported)
         report.tally, scores = verdict.tally, dict(verdict.scores)
+        report.notes += verdict.tally.device_notes
         if invalid := verdict.tally.coverage["invalid data"]:
             self._require_valid(max(given, 1), bool(given))
             report.notes.append(f"{invalid} runs were not checked: an index was out of range")

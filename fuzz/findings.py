@@ -150,6 +150,11 @@ class Tally:
             f"{self.elements} elements compared, {weak:.2%} weakly judged, {unjudged:.2%} unjudged"
         )
 
+    @property
+    def device_notes(self) -> list[str]:
+        """A sentence for each fault of the device that the backend worked around."""
+        return [f"The device has a fault: {fault}" for fault in sorted(self.device_faults)]
+
     def in_tier(self, tier: Tier) -> "Tally":
         """That of one case, with what a release build reached kept apart."""
         counted = replace(self, large=self.graphs * tier.large, release=self.graphs * tier.release)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from texeltwin.accelerated.image_copy import image_copy
 from texeltwin.accelerated.launch import Launch, Launcher
 from texeltwin.accelerated.limits import Limits
 from texeltwin.formats.case import Case
@@ -17,6 +18,7 @@ from texeltwin.fuzz.worker import Worker, serve
 from texeltwin.reference.dtypes import Array, narrow
 from texeltwin.reference.errors import DeviceLostError, ValidationError
 from texeltwin.reference.graph import Graph
+from texeltwin.reference.layout import Layout
 from texeltwin.reference.protocol import Arguments, Observation, Options
 
 
@@ -44,8 +46,10 @@ class _ShaderProgram:
     # Atomic float sums are a fair way to write a reduction.
     repeatable = False
 
-    def __init__(self, dispatch: Callable[[Arguments], Observation], dtype: str) -> None:
-        self._dispatch, self._dtype = dispatch, dtype
+    def __init__(
+        self, worker: ShaderWorker, dispatch: Callable[[Arguments], Observation], dtype: str
+    ) -> None:
+        self._worker, self._dispatch, self._dtype = worker, dispatch, dtype
 
     def run(self, arguments: Arguments) -> list[Array]:
         seen = self._dispatch(arguments)
@@ -53,6 +57,9 @@ class _ShaderProgram:
 
     def observe(self, arguments: Arguments) -> Iterator[Observation]:
         yield self._dispatch(arguments)
+
+    def copied(self, layout: Layout, texels: Array) -> Array:
+        return self._worker.run(image_copy(layout, texels), "copy").memory
 
     def prepacked(self) -> Iterator[Observation]:
         return iter(())
@@ -83,7 +90,7 @@ class ShaderBackend:
             except Exception as error:
                 raise CheckError from error
 
-        return _ShaderProgram(dispatch, graph.bounds[graph.outputs[0]].dtype)
+        return _ShaderProgram(self._worker, dispatch, graph.bounds[graph.outputs[0]].dtype)
 
     def close(self) -> None:
         pass
@@ -96,8 +103,8 @@ _compiled = set[object]()
 def _run(launch: Launch | None, backend: Any, _: Connection) -> object:
     if launch is None:
         return backend.device.limits
-    work = Work.RUNNING if launch.constants in _compiled else Work.SLOW
-    _compiled.add(launch.constants)
+    work = Work.RUNNING if (launch.shader, launch.constants) in _compiled else Work.SLOW
+    _compiled.add((launch.shader, launch.constants))
     try:
         with timed(work):
             return _launcher(backend.device).run(launch)

@@ -5,6 +5,7 @@ import pytest
 
 import texeltwin as tt
 from texeltwin.accelerated.launch import load_spirv
+from texeltwin.fuzz.shader_worker import ShaderWorker
 from texeltwin.reference.ops import OPS
 
 FOLDER = Path(__file__).with_name("shaders")
@@ -54,6 +55,20 @@ def test_every_kind_of_binding_works_under_the_validation_layer():
 
 def test_half_precision():
     assert add(image="rgba16f", dtype="float16", data=["signed", "unit"]).graphs == 40
+
+
+def test_a_fault_that_a_plain_copy_shows_too_is_the_devices(monkeypatch):
+    half = {"image": "rgba16f", "dtype": "float16", "data": ["special"], "shrink_seconds": 0}
+    assert failure(add, negate=True, **half).finding.kind == "wrong value"
+    run = ShaderWorker.run
+
+    def spoiling_infinity(*arguments):
+        seen = run(*arguments)
+        seen.memory[np.isinf(seen.memory)] = np.nan
+        return seen
+
+    monkeypatch.setattr(ShaderWorker, "run", spoiling_infinity)
+    assert failure(add, **half).finding.cause == "device fault with float16 textures"
 
 
 def test_a_write_past_the_tensor_shows_only_if_it_can_be_resized():

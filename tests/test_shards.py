@@ -133,3 +133,21 @@ def test_a_worker_with_other_code_is_refused(monkeypatch, capsys):
     monkeypatch.setattr(fingerprint, "_sources", lambda: [("judge.py", "")])
     assert run_here("fuzz", *SMALL, "--backend=reference", "--tx=popen") == 2
     assert "differ in the version of texeltwin" in capsys.readouterr().err
+
+
+class Careful(ReferenceBackend):
+    def compile(self, graph, options):
+        program = super().compile(graph, options)
+        program.device_faults = ["its stores are wrong"]
+        return program
+
+
+def test_a_fault_of_the_device_is_shown_once_across_workers_and_shards(monkeypatch, capsys):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    note = "The device has a fault: its stores are wrong"
+    for number in (1, 2):
+        assert shard(number, number, f"--backend={__name__}:Careful", f"-n{number}") == 0
+        assert capsys.readouterr().out.count(note) == 1
+    status, result = merged()
+    assert (status, result["device_faults"]) == (0, {"its stores are wrong": 6})
+    assert capsys.readouterr().out.count(note) == 1

@@ -53,6 +53,7 @@ def _facts(results: Results) -> list[str]:
         )
     if unseen := tally.coverage[UNSEEN_LAYOUTS]:
         facts.append(f"{unseen} graphs had layouts that were not checked: see `Program.layouts`")
+    facts += tally.device_notes
     if results.lost:
         facts.append(f"workers were lost on {', '.join(results.lost)}")
     known = f", {len(results.known)} known" * bool(results.known)
