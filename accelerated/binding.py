@@ -10,7 +10,7 @@ import numpy as np
 from texeltwin.accelerated.commands import Bound, Grid
 from texeltwin.accelerated.descriptors import DescriptorSets, Key, StandIns
 from texeltwin.accelerated.device import Device
-from texeltwin.accelerated.dispatch import Choice, Dispatch
+from texeltwin.accelerated.dispatch import LITERAL_WORDS, Access, Choice, Dispatch, spans
 from texeltwin.accelerated.limits import Limits
 from texeltwin.accelerated.memory import (
     ALIGNMENT,
@@ -20,14 +20,11 @@ from texeltwin.accelerated.memory import (
     pack_descriptor,
 )
 from texeltwin.accelerated.pipelines import Pipelines
-from texeltwin.accelerated.source import ACCESS_WORDS, Kernel, Port
+from texeltwin.accelerated.source import Kernel, Port
 from texeltwin.accelerated.tensor import Literal
 from texeltwin.reference.errors import LimitError
 from texeltwin.reference.layout import STORAGES, ceil_div, round_up
 from texeltwin.reference.protocol import Options
-
-# The two words at the end of an Access.
-_LITERAL_WORDS = (ACCESS_WORDS - 2, ACCESS_WORDS - 1)
 
 
 @functools.cache
@@ -113,6 +110,8 @@ class Binder:
             self._instrumented,
             features,
             usual and not dispatch.specialized and all(port.pages == 1 for port in ports),
+            # Lavapipe compiles a shader again for each value of a scalar that decides its branches.
+            not dispatch.specialized and "llvmpipe" not in self.device.adapter.name,
         )
 
 
@@ -139,15 +138,12 @@ def _site(dispatch: Dispatch) -> Hashable:
 
 def _float_words(dispatch: Dispatch) -> Iterator[int]:
     """These are never compiled in: a compiler would fold `x * 0.0` to 0 even for a NaN."""
-    start = 0
-    for value in dispatch.params.values():
+    values = [*dispatch.accesses.values(), *dispatch.params.values()]
+    for value, span in zip(values, spans(len(dispatch.accesses), dispatch.params)):
         if isinstance(value, float):
-            yield start
-        start += len(value) if type(value) is tuple else 1
-    for access in dispatch.accesses.values():
-        if isinstance(access.tensor.resource, Literal):
-            yield from (start + i for i in _LITERAL_WORDS)
-        start += ACCESS_WORDS
+            yield span.start
+        elif isinstance(value, Access) and isinstance(value.tensor.resource, Literal):
+            yield from (span[i] for i in LITERAL_WORDS)
 
 
 def _in_rows(workgroups: int, rows: int) -> Grid:

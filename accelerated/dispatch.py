@@ -4,19 +4,21 @@ Shaders count dims from the end, so `.low.x` of an Index is the last dim (the wi
 """
 
 from array import array
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from texeltwin.accelerated.memory import Buffer, Resource
 from texeltwin.accelerated.tensor import Literal, Tensor
 from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.interpreter import literal
-from texeltwin.reference.layout import MAX_RANK, ceil_div
+from texeltwin.reference.layout import MAX_RANK, ceil_div, round_up
 from texeltwin.shaders import VARIANT_MACROS
 
 # The shaders get these numbers under the same names, in capitals.
 STORAGE_CODES = {"absent": 0, "literal": 1, "buffer": 2, "texture_3d": 3, "texture_2d": 4}
 _ZEROS = (0,) * MAX_RANK
+# Of the shaders' Access struct: how many words it has, and which of them hold a literal.
+ACCESS_WORDS, LITERAL_WORDS = 24, (20, 21)
 
 
 def index(values: Sequence[int], fill: int = 0) -> Shape:
@@ -53,15 +55,13 @@ class Access(NamedTuple):
         if isinstance(x.resource, Literal) and (number := x.resource.value) is not None:
             whole = float_bits(number) if x.dtype in FLOATS else int(literal(number, x.dtype))
             value = ((whole + 2**31) % 2**32 - 2**31, whole >> 32)
-        flags = (STORAGE_CODES[x.resource.storage], x.offset, self.step, self.aligned, self.padding)
         return (
             *x.strides[::-1],
             *_ZEROS[len(x.strides) :],
-            *x.fields[0],
-            *x.fields[1],
-            *flags,
-            x.last,
-            *value,
+            *(*x.fields[0], STORAGE_CODES[x.resource.storage]),
+            *(*x.fields[1], x.offset),
+            *(self.step, self.aligned, self.padding, x.last),
+            *(*value, 0, 0),
         )
 
 
@@ -102,7 +102,7 @@ def space(sizes: Shape, order: Sequence[int], lane_dim: int | None = None) -> Sh
         if counts[dim] > 1:
             divisors[dim] = total or 1
         total *= counts[dim]
-    return (*index(divisors, 1), *index([count or 1 for count in counts], 1), total)
+    return (*index(divisors, 1), *index([count or 1 for count in counts], 1), 0, 0, 0, total)
 
 
 _UNITS = [tuple(int(axis == i) for i in range(MAX_RANK)) for axis in range(MAX_RANK + 1)]
@@ -116,8 +116,20 @@ def unit(dim: int) -> Shape:
     return _UNITS[-1 - dim]
 
 
-def words_of(params: Mapping[str, Any], accesses: Iterable[Access]) -> list[int]:
+def spans(accesses: int, params: Mapping[str, Any]) -> Iterator[range]:
+    """Which words each access has, and then each parameter. They lie where std140 puts them."""
+    end = accesses * ACCESS_WORDS
+    yield from (range(start, start + ACCESS_WORDS) for start in range(0, end, ACCESS_WORDS))
+    for value in params.values():
+        length = len(value) if type(value) is tuple else 1
+        start = round_up(end, min(length, 4))
+        yield range(start, end := start + length)
+
+
+def words_of(accesses: Iterable[Access], params: Mapping[str, Any]) -> list[int]:
     words: list[int] = []
+    for access in accesses:
+        words += access.words()
     for value in params.values():
         if isinstance(value, int):
             words.append(value)
@@ -126,9 +138,8 @@ def words_of(params: Mapping[str, Any], accesses: Iterable[Access]) -> list[int]
         elif isinstance(value, Choice):
             words.append(value.options.index(value.name))
         else:
+            words += _ZEROS[: -len(words) % min(len(value), 4)]
             words += value
-    for access in accesses:
-        words += access.words()
     return words
 
 
@@ -141,7 +152,7 @@ class Dispatch(NamedTuple):
     accesses: Mapping[str, Access]
     # Integers, floats, Choices, and tuples of integers: ivec2, ivec4, Index or Space by length.
     params: Mapping[str, Any]
-    # The parameters and then the accesses, as the shader reads them.
+    # The accesses and then the parameters, as the shader reads them.
     words: list[int]
     # Preprocessor macros, for what must be known when the shader is compiled.
     defines: tuple[tuple[str, int | str], ...]

@@ -1,11 +1,11 @@
 """The GLSL text of a kernel: a generated preamble, then a shader file with its includes."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from texeltwin.accelerated.dispatch import STORAGE_CODES, Choice
+from texeltwin.accelerated.dispatch import ACCESS_WORDS, STORAGE_CODES, Choice, spans
 from texeltwin.accelerated.instrument import SHADOW_BYTES
 from texeltwin.accelerated.overlay import INCLUDE, shader_texts
 from texeltwin.reference.dtypes import DTYPES
@@ -15,17 +15,17 @@ from texeltwin.reference.protocol import Hazard
 
 # These bindings come first in every kernel, and then its tensors'.
 PARAMS_BINDING, STATUS_BINDING, STRAY_BINDING = 0, 1, 2
-_INDEX = "Index(ivec4({}, {}, {}, {}), ivec4({}, {}, {}, {}))"
-# By the number of words.
+_VECTOR = "ivec4({}, {}, {}, {})"
+_INDEX, _TRIPLE, _PAIR = f"Index({_VECTOR}, {_VECTOR})", "ivec3({}, {}, {})", "ivec2({}, {})"
+# By the number of words: the type, and how to construct one.
 _TYPES = {
     1: ("int", "{}"),
-    2: ("ivec2", "ivec2({}, {})"),
-    4: ("ivec4", "ivec4({}, {}, {}, {})"),
+    2: ("ivec2", _PAIR),
+    4: ("ivec4", _VECTOR),
     8: ("Index", _INDEX),
-    17: ("Space", f"Space({_INDEX}, {_INDEX}, {{}})"),
-    22: ("Access", f"Access({_INDEX}, {'ivec3({}, {}, {}), ' * 2}{'{}, ' * 6}ivec2({{}}, {{}}))"),
+    20: ("Space", f"Space({_INDEX}, {_INDEX}, {_TRIPLE}, {{}})"),
+    ACCESS_WORDS: ("Access", f"Access({_INDEX}, {_TRIPLE}, {{}}, {_TRIPLE}, {'{}, ' * 5}{_PAIR})"),
 }
-ACCESS_WORDS = 22
 
 
 class Port(NamedTuple):
@@ -63,6 +63,8 @@ class Kernel(NamedTuple):
     features: tuple[tuple[str, int], ...]
     # It is one of the few hundred that serve nearly all generic dispatches.
     is_common: bool
+    # Its parameters are typed members of the uniform block, and not globals made from its words.
+    typed_params: bool
 
 
 class Sources:
@@ -140,30 +142,30 @@ def _declare_port(port: Port, binding: int) -> Iterator[str]:
 
 
 def _declare_params(kernel: Kernel, params: Mapping[str, Any]) -> Iterator[str]:
-    """Each parameter as a global of its own name, and each tensor's Access."""
-    lengths = {name: len(x) if type(x) is tuple else 1 for name, x in params.items()}
-    lengths |= {f"{port.name}_access": ACCESS_WORDS for port in kernel.ports}
-    total = sum(lengths.values())
-    constants: Sequence[int | None] = kernel.constants or [None] * total
+    """Each tensor's Access, and each parameter, under its own name.
+
+    Members of the uniform block are loaded where they are used. As globals, a generic kernel's
+    would all be live at once, and a mobile GPU has too few registers for that.
+    """
+    names = [*(f"{port.name}_access" for port in kernel.ports), *params]
+    places = dict(zip(names, spans(len(kernel.ports), params)))
+    floats = {name for name, value in params.items() if isinstance(value, float)}
+    block = f"layout(binding = {PARAMS_BINDING}, std140) uniform Params"
     yield '#line 1 "parameters"'
-    block = f"uniform Params {{ ivec4 params[{ceil_div(total, 4)}]; }}"
-    yield f"layout(binding = {PARAMS_BINDING}) {block};"
-    start = 0
-    for name, length in lengths.items():
-        known = constants[start : start + length]
-        words = [
-            f"params[{i // 4}][{i % 4}]" if x is None else x for i, x in enumerate(known, start)
-        ]
-        start += length
-        value = params.get(name)
-        if isinstance(value, float):
-            yield f"float {name} = intBitsToFloat({words[0]});"
-            continue
-        kind, constructor = _TYPES[length]
-        yield f"{'const ' * (None not in known)}{kind} {name} = {constructor.format(*words)};"
+    words = kernel.constants or (None,) * [*places.values()][-1].stop
+    if kernel.typed_params:
+        kinds = {x: "float" if x in floats else _TYPES[len(span)][0] for x, span in places.items()}
+        yield f"{block} {{ {' '.join(f'{kind} {name};' for name, kind in kinds.items())} }};"
+    else:
+        yield f"{block} {{ ivec4 params[{ceil_div(len(words), 4)}]; }};"
+        for name, span in places.items():
+            known = [words[i] for i in span]
+            parts = [f"params[{i // 4}][{i % 4}]" if x is None else x for i, x in zip(span, known)]
+            kind, form = ("float", "intBitsToFloat({})") if name in floats else _TYPES[len(span)]
+            yield f"{'' if None in known else 'const '}{kind} {name} = {form.format(*parts)};"
+    for name, value in params.items():
         if isinstance(value, Choice):
-            cases = [
-                f"CASE({i}, {x})" for i, x in enumerate(value.options) if known[0] in (i, None)
-            ]
+            chosen = words[places[name].start]
+            cases = [f"CASE({i}, {x})" for i, x in enumerate(value.options) if chosen in (i, None)]
             yield f"#define {name}_CASES {' '.join(cases)}"
             yield from (f"#define {name}_{x}_NUMBER {i}" for i, x in enumerate(value.options))

@@ -187,7 +187,7 @@ class Step:
                 workgroups,
                 accesses,
                 params,
-                words_of(params, accesses.values()),
+                words_of(accesses.values(), params),
                 tuple(defines.items()),
                 site,
                 self.specialized,

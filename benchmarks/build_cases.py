@@ -41,9 +41,8 @@ def main(cases, scratch):
             except Error as error:
                 failed += 1
                 print(f"  {path.name}: {error}")
-        print(
-            f"{backend.description}: {len(paths)} cases, {failed} failed, {declined.total()} declined"
-        )
+        counts = f"{len(paths)} cases, {failed} failed, {declined.total()} declined"
+        print(f"{backend.description}: {counts}")
     every = [x for times in seconds.values() for x in times]
     slowest = sorted(seconds, key=lambda name: -max(seconds[name]))[:5]
     print(f"  {len(every)} pipelines in {sum(every):.0f} s of CPU. The slowest:", end=" ")

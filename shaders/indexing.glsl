@@ -37,10 +37,6 @@ int lanes_within(int size, int start) { return (size & 3) == 0 ? 4 : min(size - 
 
 bvec4 lanes_below(int count) { return lessThan(ivec4(0, 1, 2, 3), ivec4(count)); }
 
-int address_of(Access access, Index index) { return access.offset + inner(index, access.strides); }
-
-ivec3 position_of(Access access, int address) { return (ivec3(address) >> access.shifts) & access.masks; }
-
 int lane_of(int address) { return address & 3; }
 
 // Actions for the X_AT of tensor.glsl.
@@ -50,10 +46,4 @@ int lane_of(int address) { return address & 3; }
 #if CHECKED
 #define main unchecked_main
 bool strayed = false;
-void note_read(Access access, int address) {
-  bool aside = any(greaterThan(position_of(access, address), position_of(access, access.last)));
-  strayed = strayed || aside || uint(address) > uint(access.last);
-}
-#else
-#define note_read(access, address)
 #endif

@@ -40,6 +40,7 @@ struct Index {
 struct Space {
   Index divisors;
   Index counts;
+  ivec3 unused;
   int total;
 };
 
@@ -47,8 +48,8 @@ struct Space {
 struct Access {
   Index strides;
   ivec3 shifts;  // Of a texel's x, y and z in an address.
-  ivec3 masks;
   int storage;
+  ivec3 masks;
   int offset;
   int step;      // Between the addresses of the four lanes that are read or written together.
   int aligned;   // Those four are one texel.

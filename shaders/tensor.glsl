@@ -148,7 +148,9 @@ X_IMAGE(X_TEXTURE_3D_BINDING, 3D) X_volume;
 X_IMAGE(X_TEXTURE_2D_BINDING, 2D) X_plane;
 #endif
 
-int X_address(Index index) { return address_of(X_access, index); }
+int X_address(Index index) { return X_access.offset + inner(index, X_access.strides); }
+
+ivec3 X_position(int address) { return (ivec3(address) >> X_access.shifts) & X_access.masks; }
 
 #if X_WRITABLE
 
@@ -193,7 +195,7 @@ void X_store(int address, int count, X_Texel texel) {
 #else
   texel = mix(X_Texel(X_access.padding * 0x55), texel, lanes_below(count));
 #endif
-  ivec3 position = position_of(X_access, address);
+  ivec3 position = X_position(address);
 #ifdef X_TEXTURE_3D_BINDING
   if (X_access.storage == TEXTURE_3D) imageStore(X_volume, position, X_for_image(texel));
 #endif
@@ -203,6 +205,14 @@ void X_store(int address, int count, X_Texel texel) {
 }
 
 #else
+
+void X_note_read(int address) {
+#if CHECKED
+  bool aside = any(greaterThan(X_position(address), X_position(X_access.last)));
+  bool beyond = uint(address) > uint(X_access.last);
+  strayed = any(bvec3(strayed, aside, beyond));
+#endif
+}
 
 X_Lane X_literal() {
 #if X_IS_FLOAT
@@ -216,7 +226,7 @@ X_Lane X_literal() {
 
 // The whole texel, or aligned vector of a buffer, that holds an address. Its padding is undefined.
 X_Texel X_texel(int address) {
-  note_read(X_access, address);
+  X_note_read(address);
   X_Texel texel = X_Texel(X_literal());
 #ifdef X_BUFFER_BINDING
   if (X_access.storage == BUFFER) {
@@ -225,7 +235,7 @@ X_Texel X_texel(int address) {
     texel = X_unpack(value);
   }
 #endif
-  ivec3 position = position_of(X_access, address);
+  ivec3 position = X_position(address);
 #ifdef X_TEXTURE_3D_BINDING
   if (X_access.storage == TEXTURE_3D) texel = X_Texel(texelFetch(X_volume, position, 0));
 #endif
@@ -240,7 +250,7 @@ X_VIEW(X_eights, X_Eights, uvec4)
 
 // The bits of eight elements of a buffer, from an address that is a multiple of eight.
 uvec4 X_eight(int address) {
-  note_read(X_access, address | 4);
+  X_note_read(address | 4);
   uvec4 value;
   X_AT(LOAD, X_eights, address >> 3, 16)
   return value;
@@ -250,7 +260,7 @@ uvec4 X_eight(int address) {
 X_Lane X_element(int address) {
 #if defined(X_BUFFER_BINDING) && X_BYTES >= 4
   if (X_access.storage == BUFFER) {
-    note_read(X_access, address);
+    X_note_read(address);
     X_Stored value;
     X_AT(LOAD, X_lanes, address, X_BYTES)
 #if X_DTYPE == INT64
@@ -267,13 +277,23 @@ X_Lane X_element(int address) {
 // Read `count` lanes, at least one. The rest are zero: selected, since padding may hold a NaN.
 X_Texel X_load(int address, int count) {
   X_Texel texel = X_Texel(0);
+#if SPECIALIZED
   if (X_access.aligned != 0) {
     texel = X_texel(address);
   } else {
-    UNROLL for (int lane = 0; lane < (SPECIALIZED != 0 ? 4 : count); ++lane) {
+    UNROLL for (int lane = 0; lane < 4; ++lane) {
       texel[lane] = X_element(address + min(lane, count - 1) * X_access.step);
     }
   }
+#else
+  // One call serves both cases, since each is inlined with the code for every storage.
+  UNROLL for (int lane = 0; lane < (X_access.aligned != 0 ? 1 : count); ++lane) {
+    int at = address + lane * X_access.step;
+    X_Texel whole = X_texel(at);
+    texel[lane] = whole[lane_of(at)];
+    if (X_access.aligned != 0) texel = whole;
+  }
+#endif
   return mix(X_Texel(0), texel, lanes_below(count));
 }
 
