@@ -3,7 +3,7 @@ BIN := .venv/bin
 # PyTorch is pinned for development only. The package itself takes 2.11 or later.
 TORCH := torch==2.13.0
 
-.PHONY: fuzz gate test lint driver layers
+.PHONY: fuzz gate swiftshader drivers test lint driver layers
 
 # The main job. Pass options as in `make fuzz ARGS="--seconds 10"`.
 fuzz: .venv/.installed driver
@@ -13,6 +13,19 @@ fuzz: .venv/.installed driver
 gate: .venv/.installed driver
 	$(BIN)/texeltwin replay --junit build/gate/replay.xml --markdown build/gate/replay.md
 	$(BIN)/texeltwin fuzz --seed 1 --examples 200 -n 2 --junit build/gate/fuzz.xml --markdown build/gate/fuzz.md
+
+# A second driver, which has no int64 and whose fp16 image stores are faulty.
+SWIFTSHADER := $(CURDIR)/build/swiftshader/usr/lib/chromium/vk_swiftshader_icd.json
+swiftshader: ARGS ?= --seed 1 --examples 100 --sizes small
+swiftshader: .venv/.installed driver $(SWIFTSHADER)
+	VK_DRIVER_FILES=$(SWIFTSHADER) $(BIN)/texeltwin fuzz --device swiftshader -n 2 $(ARGS)
+
+$(SWIFTSHADER):
+	scripts/unpack bookworm $$(dpkg --print-architecture) build/swiftshader chromium-common
+
+# Compile a campaign's pipelines for GPUs that are not here (docs/drivers.md).
+drivers: .venv/.installed
+	$(BIN)/python -m benchmarks.drivers $(ARGS)
 
 test: .venv/.dev driver layers
 	$(BIN)/pytest -n 2 $(ARGS)

@@ -14,7 +14,7 @@ from texeltwin.formats.case import load_case
 from texeltwin.reference.errors import Error, LimitError
 
 
-def main(cases, scratch):
+def main(cases, scratch, validate):
     seconds, declined, failed = defaultdict(list), Counter(), 0
 
     class Timed(pipelines.Pipeline):
@@ -27,7 +27,7 @@ def main(cases, scratch):
     faulthandler.enable()
     pipelines.Pipeline = Timed
     paths = sorted(cases.iterdir())
-    with closing(VulkanBackend(validate=True)) as backend:
+    with closing(VulkanBackend(validate=validate)) as backend:
         # Nothing runs here, so the test of these stores has failed.
         backend.device.limits = replace(backend.device.limits, half_stores=1)
         for path in paths:
@@ -53,4 +53,4 @@ def main(cases, scratch):
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3] == "True")

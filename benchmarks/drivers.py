@@ -34,6 +34,7 @@ class Driver(NamedTuple):
     shim: str
     settings: dict
     machine: str = HOST
+    validate: bool = True
 
 
 DRIVERS = {
@@ -42,8 +43,9 @@ DRIVERS = {
     "asahi": Driver("asahi", "asahi", {}),
     "v3dv": Driver("broadcom", "v3d", {}, "aarch64"),
     "panvk": Driver("panfrost", "panfrost", {"PAN_GPU_ID": "a867"}, "aarch64"),
+    # It reports its update-after-bind limits as 0, so validation rejects every pipeline.
     "powervr": Driver(
-        "powervr_mesa", "powervr", {"PVR_I_WANT_A_BROKEN_VULKAN_DRIVER": "1"}, "aarch64"
+        "powervr_mesa", "powervr", {"PVR_I_WANT_A_BROKEN_VULKAN_DRIVER": "1"}, "aarch64", False
     ),
 }
 
@@ -86,7 +88,7 @@ def build(driver, cases, scratch):
         **driver.settings,
     }
     python = command(driver.machine, "python3", "--preload", f"lib{driver.shim}_noop_drm_shim.so")
-    child = [*python, "-m", "benchmarks.build_cases", cases, scratch]
+    child = [*python, "-m", "benchmarks.build_cases", cases, scratch, str(driver.validate)]
     return subprocess.run(child, env=os.environ | settings).returncode == 0
 
 
