@@ -29,8 +29,8 @@ def _in_unit_interval(array, rng):
 @functools.cache
 def suite():
     """(graph, arguments, expected outputs) for each test. It is the same on every call."""
-    from texeltwin.fuzz.drawing import ENTROPY_BYTES, Drawer, Recipe
-    from texeltwin.fuzz.strategies import Focus
+    from texeltwin.fuzz.generate.cases import Focus
+    from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, Drawer, Recipe
     from texeltwin.reference.ops import OPS
 
     tests, source, rng = [], random.Random(0), np.random.default_rng(0)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from texeltwin.formats.case import dumps
-from texeltwin.fuzz.plan import Plan
+from texeltwin.fuzz.generate.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 HOST = platform.machine()

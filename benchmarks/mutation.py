@@ -23,8 +23,8 @@ from benchmarks import baseline
 from benchmarks.mutants import shuffled
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.fuzz import campaign
-from texeltwin.fuzz.batches import Campaign
-from texeltwin.fuzz.results import Results
+from texeltwin.fuzz.campaign.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign
 from texeltwin.reference.errors import ShaderError
 
 

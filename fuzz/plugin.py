@@ -10,8 +10,8 @@ import pytest
 from texeltwin.fuzz.printable import one_line, printable
 
 if TYPE_CHECKING:
-    from texeltwin.fuzz.gate import Gate
-    from texeltwin.fuzz.settings import Settings
+    from texeltwin.fuzz.gate.pyproject import Settings
+    from texeltwin.fuzz.gate.replay import Gate
 
 _COUNTS_PROPERTY = "texeltwin_counts"
 _DEVICE_PROPERTY = "texeltwin device"
@@ -30,7 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _settings(config: pytest.Config, backend: str | None = None) -> "Settings":
-    from texeltwin.fuzz.settings import find_settings
+    from texeltwin.fuzz.gate.pyproject import find_settings
 
     settings = find_settings(config.rootpath)
     settings = settings.overridden(backend=backend or settings.backend)
@@ -55,8 +55,8 @@ _GATE = pytest.StashKey["Gate"]()
 
 def _gate(config: pytest.Config) -> "Gate":
     """One child process replays all the cases of a pytest process, and may crash without it."""
-    from texeltwin.fuzz.gate import Gate
-    from texeltwin.fuzz.worker import Worker
+    from texeltwin.fuzz.child_process.worker import Worker
+    from texeltwin.fuzz.gate.replay import Gate
 
     if _GATE not in config.stash:
         settings = _settings(config, config.getoption("texeltwin_backend"))
@@ -68,7 +68,7 @@ def _gate(config: pytest.Config) -> "Gate":
 
 class CaseItem(pytest.Item):
     def runtest(self) -> None:
-        from texeltwin.fuzz.gate import Grade
+        from texeltwin.fuzz.gate.replay import Grade
         from texeltwin.reference.errors import Error
 
         try:
@@ -109,7 +109,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     replays = [x for x in (dict(call.user_properties) for call in calls) if _DEVICE_PROPERTY in x]
     if not replays:
         return
-    from texeltwin.fuzz.findings import Tally
+    from texeltwin.fuzz.verdicts.findings import Tally
 
     total = Tally()
     for replay in replays:

@@ -17,7 +17,7 @@ import texeltwin as tt
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.executorch import write_vulkan, write_xnnpack
 from texeltwin.formats.executorch.write import to_pte
-from texeltwin.fuzz.drawing import ENTROPY_BYTES, Drawer, Recipe
+from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, Drawer, Recipe
 from texeltwin.reference import DataError, Options, UnsupportedError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.interpreter import Values, estimate, walk

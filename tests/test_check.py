@@ -12,9 +12,9 @@ from model_files import CORPUS, DATA
 import texeltwin as tt
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
-from texeltwin.fuzz import worker
-from texeltwin.fuzz.check import check_runs
-from texeltwin.fuzz.check_inputs import runs
+from texeltwin.fuzz.checks.model.check import check_runs
+from texeltwin.fuzz.checks.model.inputs import runs
+from texeltwin.fuzz.child_process import worker
 from texeltwin.reference import DataError, Graph, Input, Node, Options
 
 CNN = CORPUS / "vulkan-dynamic_conv"

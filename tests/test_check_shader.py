@@ -5,7 +5,7 @@ import pytest
 
 import texeltwin as tt
 from texeltwin.accelerated.launch import load_spirv
-from texeltwin.fuzz.shader_worker import ShaderWorker
+from texeltwin.fuzz.checks.shader.backend import ShaderWorker
 from texeltwin.reference.ops import OPS
 
 FOLDER = Path(__file__).with_name("shaders")

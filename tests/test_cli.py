@@ -15,13 +15,13 @@ from graphs import texeltwin
 from texeltwin.backends.registry import Target
 from texeltwin.cli import ops
 from texeltwin.cli.fuzz import parse_ops
-from texeltwin.cli.progress import Progress
 from texeltwin.formats.case import load_case
-from texeltwin.fuzz.batches import Campaign
-from texeltwin.fuzz.distributed import parse_gateways
-from texeltwin.fuzz.results import Results
-from texeltwin.fuzz.worker import Worker
+from texeltwin.fuzz.campaign.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.campaign.xdist_controller import parse_gateways
+from texeltwin.fuzz.child_process.worker import Worker
 from texeltwin.reference import Error
+from texeltwin.reports.progress import Progress
 from texeltwin.shaders import BUILT_IN
 
 ROOT = Path(__file__).parent.parent

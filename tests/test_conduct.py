@@ -16,12 +16,12 @@ from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz import campaign
-from texeltwin.fuzz.batches import Campaign, Runner
-from texeltwin.fuzz.commands import faulty_commands
-from texeltwin.fuzz.findings import Finding, Tally, Verdict
+from texeltwin.fuzz.campaign.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign, Runner
+from texeltwin.fuzz.child_process.worker import Worker
 from texeltwin.fuzz.judge import judge
-from texeltwin.fuzz.results import Results
-from texeltwin.fuzz.worker import Worker
+from texeltwin.fuzz.judge.barriers import faulty_commands
+from texeltwin.fuzz.verdicts.findings import Finding, Tally, Verdict
 from texeltwin.reference import Graph, Input, Layout, Node, Placement, State
 from texeltwin.reference.errors import OracleError
 from texeltwin.reference.ops import OPS

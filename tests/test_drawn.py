@@ -15,11 +15,11 @@ from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import dumps, load_case
 from texeltwin.fuzz import campaign
-from texeltwin.fuzz.batches import Campaign
-from texeltwin.fuzz.drawing import Drawer
-from texeltwin.fuzz.results import Results
-from texeltwin.fuzz.strategies import Focus
-from texeltwin.fuzz.tiers import Tier, tier_of
+from texeltwin.fuzz.campaign.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.generate.cases import Focus
+from texeltwin.fuzz.generate.seeded import Drawer
+from texeltwin.fuzz.generate.tiers import Tier, tier_of
 from texeltwin.reference.layout import MAX_RANK
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS

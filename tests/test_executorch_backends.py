@@ -16,10 +16,10 @@ from texeltwin.backends.torch_module import EagerBackend, GraphModule
 from texeltwin.formats.executorch import schemas
 from texeltwin.formats.executorch.blob import unwrap
 from texeltwin.formats.executorch.write import is_delegated, to_pte
-from texeltwin.fuzz.bug_report import write_report
-from texeltwin.fuzz.drawing import Drawer
-from texeltwin.fuzz.reduce import with_tensors
-from texeltwin.fuzz.strategies import draw_case
+from texeltwin.fuzz.campaign.bug_report import write_report
+from texeltwin.fuzz.generate.cases import draw_case
+from texeltwin.fuzz.generate.seeded import Drawer
+from texeltwin.fuzz.reduce.candidates import with_tensors
 from texeltwin.reference import Graph, Input, Node
 from texeltwin.reference.inputs import Dim
 

@@ -21,11 +21,11 @@ from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz import campaign
-from texeltwin.fuzz.batches import Campaign
-from texeltwin.fuzz.drawing import Drawer
-from texeltwin.fuzz.results import Results
-from texeltwin.fuzz.strategies import draw_case
-from texeltwin.fuzz.worker import Worker
+from texeltwin.fuzz.campaign.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.generate.cases import draw_case
+from texeltwin.fuzz.generate.seeded import Drawer
 from texeltwin.reference import Graph, Input, Layout, Node
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -103,7 +103,7 @@ class Fragile(ReferenceBackend):
 
 def test_a_forked_copy_takes_over_after_a_crash(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENED", str(log := tmp_path / "log"))
-    monkeypatch.setattr("texeltwin.fuzz.worker._CASES_PER_COPY", 2)
+    monkeypatch.setattr("texeltwin.fuzz.child_process.worker._CASES_PER_COPY", 2)
     crash, hang, fine = (tt.Case(chain(x), tt.Options(), ([X],)) for x in ("exp", "log", "neg"))
     with Worker(Target(f"{__name__}:Fragile"), timeout=2) as worker:
         for _ in range(2):

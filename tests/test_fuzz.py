@@ -16,12 +16,12 @@ from texeltwin.accelerated.step import LOWERINGS
 from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import Case, dumps, load_case
-from texeltwin.fuzz.drawing import ENTROPY_BYTES, Drawer, Recipe
-from texeltwin.fuzz.findings import Tally
+from texeltwin.fuzz.generate.cases import ALL_OPS
+from texeltwin.fuzz.generate.draft import GROWERS
+from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, Drawer, Recipe
 from texeltwin.fuzz.judge import judge
-from texeltwin.fuzz.probe_data import PROBERS
-from texeltwin.fuzz.sketch import GROWERS
-from texeltwin.fuzz.strategies import ALL_OPS
+from texeltwin.fuzz.judge.probe_data import PROBERS
+from texeltwin.fuzz.verdicts.findings import Tally
 from texeltwin.reference import Error, Options, UnsupportedError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.interpreter import estimate

@@ -20,14 +20,14 @@ from markdown_it import MarkdownIt
 
 import texeltwin as tt
 from texeltwin.backends.registry import Target
-from texeltwin.cli.summaries import Summary
 from texeltwin.formats.case import Case, dumps, load_case
-from texeltwin.fuzz.gate import Gate, Grade, Outcome
-from texeltwin.fuzz.known import Known
-from texeltwin.fuzz.results import replay_command
-from texeltwin.fuzz.settings import Settings, find_settings
-from texeltwin.fuzz.worker import Worker
+from texeltwin.fuzz.campaign.results import replay_command
+from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.gate.known import Known
+from texeltwin.fuzz.gate.pyproject import Settings, find_settings
+from texeltwin.fuzz.gate.replay import Gate, Grade, Outcome
 from texeltwin.reference import Dim, Input, IntInput, Options, Placement
+from texeltwin.reports.summary import Summary
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL))

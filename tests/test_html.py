@@ -12,14 +12,14 @@ import texeltwin as tt
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz import campaign
-from texeltwin.fuzz.batches import Campaign
-from texeltwin.fuzz.check_report import Report, Row
-from texeltwin.fuzz.error_map import MAX_CELLS, Level, of_values
-from texeltwin.fuzz.findings import Finding, Tally
-from texeltwin.fuzz.results import Results
-from texeltwin.html import campaign_page, check_page
+from texeltwin.fuzz.campaign.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.checks.model.report import Report, Row
+from texeltwin.fuzz.verdicts.error_map import MAX_CELLS, Level, of_values
+from texeltwin.fuzz.verdicts.findings import Finding, Tally
 from texeltwin.reference import Graph, Input, Layout, Node, Options
 from texeltwin.reference.estimate import Estimate
+from texeltwin.reports.html import campaign_page, check_page
 from texeltwin.shaders import BUILT_IN
 
 MARKUP = '</pre></title><script>alert(1)</script><img src="x"> &amp; {{ 7 * 7 }} %s'

@@ -15,7 +15,7 @@ import pytest
 import texeltwin as tt
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
-from texeltwin.fuzz.worker import Worker
+from texeltwin.fuzz.child_process.worker import Worker
 
 TESTS = Path(__file__).parent
 CASE = TESTS / "cases/format-version-1.case"

@@ -22,7 +22,7 @@ def test_the_wheel_holds_every_module_and_shader(tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     paths = [
         path
-        for folder in (*FOLDERS, "texeltwin/cli", "texeltwin/html")
+        for folder in (*FOLDERS, "texeltwin/cli", "texeltwin/reports")
         for path in (ROOT / folder).rglob("*")
     ]
     wanted = {

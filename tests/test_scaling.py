@@ -11,10 +11,10 @@ import texeltwin as tt
 from texeltwin.accelerated.offsets import arrange
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.check_drift import TOLERANCE, drift
+from texeltwin.fuzz.checks.model.drift import TOLERANCE, drift
 from texeltwin.fuzz.judge import judge
-from texeltwin.fuzz.overlap import overlaps
-from texeltwin.fuzz.probes import pieces
+from texeltwin.fuzz.judge.overlap import overlaps
+from texeltwin.fuzz.judge.probes import pieces
 from texeltwin.reference import Graph, Input, Node, Options
 from texeltwin.reference.rewrite import in_precision
 

@@ -10,7 +10,7 @@ from commands import Running, overlay, run_here
 
 import texeltwin as tt
 from texeltwin.backends.reference import ReferenceBackend, ReferenceProgram
-from texeltwin.fuzz import fingerprint
+from texeltwin.fuzz.campaign import fingerprint
 
 CASE = Path(__file__).parent / "cases/format-version-1.case"
 SMALL = ["--seed=1", "--examples=6", "--sizes=small", "--ops=neg", "--shrink-seconds=0"]

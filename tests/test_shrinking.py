@@ -8,9 +8,9 @@ from commands import overlay
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import dumps, load_case
 from texeltwin.fuzz import campaign
-from texeltwin.fuzz.batches import Campaign
-from texeltwin.fuzz.drawing import Drawer
-from texeltwin.fuzz.results import Results
+from texeltwin.fuzz.campaign.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.generate.seeded import Drawer
 
 
 def test_a_shrink_tries_the_same_cases_on_every_run():

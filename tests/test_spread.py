@@ -20,8 +20,8 @@ from texeltwin.accelerated import cache
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz import campaign
-from texeltwin.fuzz.batches import Campaign
-from texeltwin.fuzz.results import Results
+from texeltwin.fuzz.campaign.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign
 
 ROOT = Path(__file__).parent.parent
 CASE = ROOT / "tests/cases/format-version-1.case"
@@ -163,8 +163,8 @@ def test_an_interruption_holds_even_if_its_exception_is_swallowed(tmp_path):
 _SAVE_TWICE = """
 import resource, signal, sys
 from pathlib import Path
-from texeltwin.fuzz.batches import Campaign
-from texeltwin.fuzz.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.campaign.results import Results
 
 results, data = Results(Campaign(0), Path("findings")), Path(sys.argv[1]).read_bytes()
 news = {"finding": {"kind": "hung", "message": ""}, "intermittent": False}

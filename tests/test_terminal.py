@@ -14,11 +14,11 @@ from commands import run_here
 
 import texeltwin as tt
 from texeltwin.backends.reference import ReferenceBackend
-from texeltwin.cli.progress import Line
-from texeltwin.cli.terminal import escape_output
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz.printable import printable
 from texeltwin.reference import Graph, Input, Node, Options
+from texeltwin.reports.progress import Line
+from texeltwin.reports.terminal import escape_output
 
 NASTY = "\x1b[2J\x07\r\x08\x7f\x9b\u202e\u2066[/bold]:smile:"
 SHOWN = r"\x1b[2J\x07\r\x08\x7f\x9b\u202e\u2066[/bold]:smile:"

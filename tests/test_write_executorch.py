@@ -13,7 +13,7 @@ import texeltwin as tt
 from texeltwin.formats.executorch import schemas
 from texeltwin.formats.executorch.blob import unwrap
 from texeltwin.formats.executorch.write import to_blob, to_pte
-from texeltwin.fuzz.check_inputs import generated
+from texeltwin.fuzz.checks.model.inputs import generated
 from texeltwin.reference import UnsupportedError
 
 runtime = pytest.importorskip("executorch.runtime")

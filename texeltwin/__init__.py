@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from texeltwin.formats.case import Case as Case
     from texeltwin.formats.load import load as load
     from texeltwin.formats.torch_export import from_torch as from_torch
-    from texeltwin.fuzz.agree import assert_agrees as assert_agrees
-    from texeltwin.fuzz.check import check as check
-    from texeltwin.fuzz.check_layout import check_layout as check_layout
-    from texeltwin.fuzz.check_shader import check_shader as check_shader
-    from texeltwin.fuzz.mismatch import Mismatch as Mismatch
-    from texeltwin.fuzz.shader_binding import Binding as Binding
-    from texeltwin.fuzz.shader_binding import whcn as whcn
+    from texeltwin.fuzz.checks.agree import assert_agrees as assert_agrees
+    from texeltwin.fuzz.checks.layout import check_layout as check_layout
+    from texeltwin.fuzz.checks.mismatch import Mismatch as Mismatch
+    from texeltwin.fuzz.checks.model.check import check as check
+    from texeltwin.fuzz.checks.shader.binding import Binding as Binding
+    from texeltwin.fuzz.checks.shader.binding import whcn as whcn
+    from texeltwin.fuzz.checks.shader.check import check_shader as check_shader
     from texeltwin.reference import Backend as Backend
     from texeltwin.reference import DataError as DataError
     from texeltwin.reference import Error as Error
@@ -30,26 +30,26 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command line starts without NumPy, Vulkan or PyTorch.
 _HOMES = {
     "Backend": "reference",
-    "Binding": "fuzz.shader_binding",
+    "Binding": "fuzz.checks.shader.binding",
     "Case": "formats.case",
     "DataError": "reference",
     "Error": "reference",
     "Graph": "reference",
     "LimitError": "reference",
-    "Mismatch": "fuzz.mismatch",
+    "Mismatch": "fuzz.checks.mismatch",
     "Model": "backends.model",
     "Options": "reference",
     "Program": "reference",
     "Support": "backends.support",
     "UnsupportedError": "reference",
-    "assert_agrees": "fuzz.agree",
-    "check": "fuzz.check",
-    "check_layout": "fuzz.check_layout",
-    "check_shader": "fuzz.check_shader",
+    "assert_agrees": "fuzz.checks.agree",
+    "check": "fuzz.checks.model.check",
+    "check_layout": "fuzz.checks.layout",
+    "check_shader": "fuzz.checks.shader.check",
     "compile": "backends.model",
     "from_torch": "formats.torch_export",
     "load": "formats.load",
-    "whcn": "fuzz.shader_binding",
+    "whcn": "fuzz.checks.shader.binding",
 }
 __all__ = [*_HOMES, "strategies"]
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from texeltwin.backends.registry import resolve
 from texeltwin.backends.support import Support, support_of
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.sketch import Sketch
-from texeltwin.fuzz.strategies import ALL_OPS, draw_case
-from texeltwin.fuzz.tiers import Tier
+from texeltwin.fuzz.generate.cases import ALL_OPS, draw_case
+from texeltwin.fuzz.generate.draft import Sketch
+from texeltwin.fuzz.generate.tiers import Tier
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.graph import Graph

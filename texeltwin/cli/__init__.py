@@ -8,8 +8,8 @@ import sys
 import typer
 
 from texeltwin.cli import check, devices, fuzz, layout, merge, ops, profile, replay
-from texeltwin.cli.common import Status
-from texeltwin.cli.terminal import escape_output
+from texeltwin.reports.output import Status
+from texeltwin.reports.terminal import escape_output
 
 app = typer.Typer(
     help="A differential test harness for Vulkan tensor backends.\n\n"

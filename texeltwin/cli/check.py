@@ -12,10 +12,8 @@ from texeltwin.cli.common import (
     JsonOption,
     OutOption,
     ShadersOption,
-    Status,
     ValidateOption,
     require_writable,
-    write_json,
 )
 from texeltwin.cli.model import (
     InputsOption,
@@ -30,9 +28,10 @@ from texeltwin.cli.model import (
     print_table,
 )
 from texeltwin.fuzz.printable import one_line
+from texeltwin.reports.output import Status, write_json
 
 if TYPE_CHECKING:
-    from texeltwin.fuzz.check_report import Report
+    from texeltwin.fuzz.checks.model.report import Report
 
 
 # Enough to show a small model whole, and few enough to leave the verdict on the screen.
@@ -114,9 +113,9 @@ def check(
 ) -> None:
     """Find the first node of a model that goes wrong."""
     from texeltwin.backends.registry import Target
-    from texeltwin.cli.progress import Line
-    from texeltwin.fuzz.check import check_runs
-    from texeltwin.fuzz.results import replay_command
+    from texeltwin.fuzz.campaign.results import replay_command
+    from texeltwin.fuzz.checks.model.check import check_runs
+    from texeltwin.reports.progress import Line
 
     started, target = time.monotonic(), Target(backend, device, shaders, validate)
     require_writable(json, html)
@@ -149,8 +148,8 @@ def check(
         _print_drift(report, count)
     write_json(json, {"model": str(model), "seconds": seconds, **report.plain()})
     if html:
-        from texeltwin.html import check_page
         from texeltwin.reference.files import write_atomically
+        from texeltwin.reports.html import check_page
 
         write_atomically(html, check_page(report, str(model), target, timeout).encode())
     failed = Status.FINDINGS if report.findings else Status.BAD_INPUT

@@ -1,25 +1,14 @@
-"""What the commands share: options, settings, exit statuses and JSON output."""
+"""What the commands share: options and settings."""
 
-import json
-import math
 import os
 import sys
-from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
-    from texeltwin.fuzz.settings import Settings
-
-
-class Status(IntEnum):
-    CLEAN = 0
-    FINDINGS = 1
-    BAD_INPUT = 2
-    NO_DEVICE = 3
-    INTERRUPTED = 130
+    from texeltwin.fuzz.gate.pyproject import Settings
 
 
 BackendOption = Annotated[
@@ -67,7 +56,7 @@ OutOption = Annotated[Path, typer.Option(file_okay=False, help="Where to save fa
 
 def settings_with(context: typer.Context, **options: Any) -> "Settings":
     """The project's settings, overridden by those of `options` that the user typed."""
-    from texeltwin.fuzz.settings import find_settings
+    from texeltwin.fuzz.gate.pyproject import find_settings
 
     def is_typed(name: str) -> bool:
         source = context.get_parameter_source(name)
@@ -90,19 +79,3 @@ def require_writable(*paths: Path | None) -> None:
         there = next(x for x in (path, *path.parents) if x.exists())
         require(there == path or there.is_dir(), f"cannot write {path}: {there} is not a folder")
         require(os.access(there, os.W_OK), f"cannot write {path}: {there} is read-only")
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become strings."""
-    if isinstance(value, dict):
-        return {key: _strict(x) for key, x in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(x) for x in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def write_json(path: Path | None, result: Any) -> None:
-    from texeltwin.reference.files import write_atomically
-
-    if path:
-        write_atomically(path, json.dumps(_strict(result), indent=2).encode() + b"\n")

@@ -2,7 +2,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from texeltwin.cli.common import JsonOption, write_json
+from texeltwin.cli.common import JsonOption
+from texeltwin.reports.output import write_json
 
 
 def _devices() -> Iterator[dict[str, Any]]:

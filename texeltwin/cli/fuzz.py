@@ -25,8 +25,8 @@ from texeltwin.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from texeltwin.fuzz.batches import Campaign
-    from texeltwin.fuzz.settings import Settings
+    from texeltwin.fuzz.campaign.runner import Campaign
+    from texeltwin.fuzz.gate.pyproject import Settings
 
 DEFAULT_SECONDS = 60.0
 # Names that people know these ops by.
@@ -80,9 +80,9 @@ def _parse_shard(text: str, settings: "Settings") -> tuple[int, int]:
 
 
 def _campaign(settings: "Settings", shard: str | None) -> "Campaign":
-    from texeltwin.fuzz.batches import Campaign
-    from texeltwin.fuzz.strategies import ALL_OPS
-    from texeltwin.fuzz.tiers import SIZES
+    from texeltwin.fuzz.campaign.runner import Campaign
+    from texeltwin.fuzz.generate.cases import ALL_OPS
+    from texeltwin.fuzz.generate.tiers import SIZES
     from texeltwin.reference.errors import require
 
     seconds, examples = settings.seconds, settings.examples
@@ -111,7 +111,7 @@ def _gateways(workers: int | str, tx: list[str]) -> list[str]:
     require(count.isdecimal() and (int(count) or tx), "-n must be a count, or auto")
     if int(count) == 1 and not tx:
         return []
-    from texeltwin.fuzz.distributed import parse_gateways
+    from texeltwin.fuzz.campaign.xdist_controller import parse_gateways
 
     return ["popen"] * int(count) + parse_gateways(tx)
 
@@ -167,12 +167,12 @@ def fuzz(
 ) -> None:
     """Generate graphs, run them on a backend, and check every result against the reference."""
     from texeltwin.backends.registry import EXPORT, executorch_runtime
-    from texeltwin.cli.conclusion import conclude
-    from texeltwin.cli.progress import Progress
     from texeltwin.fuzz import campaign
-    from texeltwin.fuzz.results import Results
-    from texeltwin.fuzz.shard_record import Recorder
+    from texeltwin.fuzz.campaign.results import Results
+    from texeltwin.fuzz.campaign.shard_record import Recorder
     from texeltwin.reference.errors import require
+    from texeltwin.reports.campaign import conclude
+    from texeltwin.reports.progress import Progress
 
     settings = settings_with(
         context,

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from texeltwin.cli.common import JsonOption, write_json
+from texeltwin.cli.common import JsonOption
 from texeltwin.cli.model import layout_options, one_of
+from texeltwin.reports.output import write_json
 
 _BUFFER_FACTS = ("dim_order", "strides", "unsqueezed_strides")
 _TEXTURE_FACTS = ("axis_map", "padded_sizes", "image_extents", "logical_limits", "hashed_layout")
@@ -66,11 +67,11 @@ def layout(
     json: JsonOption = None,
 ) -> None:
     """Explain and draw a layout."""
-    from texeltwin.cli.texel_grid import Grid, Weight, print_grid, svg_of
     from texeltwin.reference.errors import require
     from texeltwin.reference.files import write_atomically
     from texeltwin.reference.layout import Layout
     from texeltwin.reference.prepack import CONV_METHODS, conv_packed_sizes
+    from texeltwin.reports.texel_grid import Grid, Weight, print_grid, svg_of
 
     sizes, options = parse_integers(" ".join(shape)), layout_options(storage, packed)
     facts: dict[str, Any] = {}

@@ -29,9 +29,9 @@ def merge(
     html: HtmlOption = None,
 ) -> None:
     """Join the results of `fuzz --shard`, keeping the smallest case of each cause."""
-    from texeltwin.cli.conclusion import conclude
-    from texeltwin.fuzz import shards
+    from texeltwin.fuzz.campaign import shards
     from texeltwin.reference.errors import require
+    from texeltwin.reports.campaign import conclude
 
     out = settings_with(context, out=out).out
     require_writable(out, json, junit, markdown, html)

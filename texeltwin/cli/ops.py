@@ -1,11 +1,12 @@
 from typing import Any
 
-from texeltwin.cli.common import JsonOption, write_json
+from texeltwin.cli.common import JsonOption
+from texeltwin.reports.output import write_json
 
 
 def core_ops() -> list[dict[str, Any]]:
     """What each op of the graph supports, from the registries."""
-    from texeltwin.fuzz.plan import combinations
+    from texeltwin.fuzz.generate.plan import combinations
     from texeltwin.reference.ops import OPS
 
     rows = []

@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from texeltwin.cli.common import (
-    DeviceOption,
-    JsonOption,
-    ShadersOption,
-    require_writable,
-    write_json,
-)
+from texeltwin.cli.common import DeviceOption, JsonOption, ShadersOption, require_writable
 from texeltwin.cli.model import (
     InputsOption,
     MethodOption,
@@ -26,6 +20,7 @@ from texeltwin.cli.model import (
     open_model,
     print_table,
 )
+from texeltwin.reports.output import write_json
 
 if TYPE_CHECKING:
     from texeltwin.reference.protocol import Timing
@@ -86,7 +81,7 @@ def profile(
 ) -> None:
     """Time each shader of a model on the device's own clock."""
     from texeltwin.accelerated.backend import VulkanBackend
-    from texeltwin.fuzz.check_inputs import generated
+    from texeltwin.fuzz.checks.model.inputs import generated
     from texeltwin.reference.rewrite import in_precision
 
     require_writable(trace, json)

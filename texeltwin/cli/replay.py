@@ -12,18 +12,17 @@ from texeltwin.cli.common import (
     JunitOption,
     MarkdownOption,
     ShadersOption,
-    Status,
     TimeoutOption,
     ValidateOption,
     require_writable,
     settings_with,
-    write_json,
 )
 from texeltwin.fuzz.printable import one_line
+from texeltwin.reports.output import Status, write_json
 
 if TYPE_CHECKING:
-    from texeltwin.fuzz.findings import Tally
-    from texeltwin.fuzz.gate import Outcome
+    from texeltwin.fuzz.gate.replay import Outcome
+    from texeltwin.fuzz.verdicts.findings import Tally
 
 
 def _case_files(paths: list[Path]) -> list[Path]:
@@ -40,7 +39,7 @@ def _case_files(paths: list[Path]) -> list[Path]:
 
 
 def _total(outcomes: list["Outcome"]) -> "Tally":
-    from texeltwin.fuzz.findings import Tally
+    from texeltwin.fuzz.verdicts.findings import Tally
 
     total = Tally()
     for outcome in outcomes:
@@ -49,7 +48,7 @@ def _total(outcomes: list["Outcome"]) -> "Tally":
 
 
 def _plain(outcomes: list["Outcome"]) -> dict[str, Any]:
-    from texeltwin.fuzz.gate import Grade
+    from texeltwin.fuzz.gate.replay import Grade
 
     def details(grade: Grade) -> dict[str, str]:
         return {x.name: x.detail for x in outcomes if x.grade == grade}
@@ -86,10 +85,10 @@ def replay(
     markdown: MarkdownOption = None,
 ) -> None:
     """Run saved cases again: the regression gate."""
-    from texeltwin.cli.summaries import Summary, counted
-    from texeltwin.fuzz.gate import Gate, Grade, Outcome
-    from texeltwin.fuzz.worker import Worker
+    from texeltwin.fuzz.child_process.worker import Worker
+    from texeltwin.fuzz.gate.replay import Gate, Grade, Outcome
     from texeltwin.reference.errors import require
+    from texeltwin.reports.summary import Summary, counted
 
     settings = settings_with(
         context, backend=backend, device=device, shaders=shaders, validate=validate, timeout=timeout

@@ -1,0 +1,93 @@
+"""The record that a shard leaves beside its cases, for `shards.py` to merge."""
+
+import contextlib
+import json
+from dataclasses import asdict
+from typing import Any
+
+from texeltwin.fuzz.campaign.fingerprint import fingerprint
+from texeltwin.fuzz.campaign.results import Results
+from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.reference.errors import MALFORMED, Error
+from texeltwin.reference.files import write_atomically
+
+NAME = "shard-{}-of-{}.json"
+Record = dict[str, Any]
+
+
+def identity(record: Record) -> dict[str, Any]:
+    """All that decides which cases run, on what, and which of their findings count."""
+    campaign = Campaign.from_plain(record["campaign"])
+    shared = {x: getattr(campaign, x) for x in ("seed", "examples", "seconds", "ops", "sizes")}
+    return shared | {
+        "number of shards": campaign.shard[1],
+        "backend": campaign.target.backend,
+        "validate": campaign.target.validate,
+        "known failures": {(x.cause, x.backend, x.device) for x in campaign.known if x.cause},
+        # An older record tells only where its shaders were.
+        **record.get("fingerprint", {"shaders": campaign.target.shaders}),
+    }
+
+
+def attempts(record: Record) -> list[Record]:
+    """Each run of the shard in its folder that still counts, the latest last."""
+    return [*record.get("earlier", []), record | {"earlier": []}]
+
+
+class Recorder:
+    """Keeps the record up to date with the findings, so that no kill and no retry loses one."""
+
+    def __init__(self, results: Results) -> None:
+        self._results, self._path = results, results.out / NAME.format(*results.campaign.shard)
+        self._fingerprint: dict[str, str] = {}
+        self._earlier: list[Record] = []
+        self._written = dict(results.findings)
+        with contextlib.suppress(Error):  # Bad shaders stop the campaign too, which records that.
+            self._fingerprint = fingerprint(results.campaign)
+        with contextlib.suppress(FileNotFoundError, *MALFORMED):
+            self._earlier = self._still_failing(json.loads(self._path.read_bytes()))
+        if self._earlier:
+            self.write(finished=False)
+        else:
+            self._path.unlink(missing_ok=True)  # An old one would pass for this run's.
+
+    def _still_failing(self, old: Record) -> list[Record]:
+        """Earlier runs of this very campaign, with the findings whose cases are still here."""
+        out, ours = self._results.out, identity(self._record())
+        runs = [
+            run | {"findings": [x for x in run["findings"] if (out / x["path"]).is_file()]}
+            for run in attempts(old)
+        ]
+        return [run for run in runs if run["findings"] and identity(run) == ours]
+
+    def _record(self) -> Record:
+        results = self._results
+        return {
+            "campaign": results.campaign.plain(),
+            "fingerprint": self._fingerprint,
+            "devices": results.devices,
+            "seconds": results.seconds,
+            "interrupted": results.interrupted,
+            "error": results.error,
+            # This and each finding are messages for `Results.receive`.
+            "counts": {
+                "tally": results.tally.plain(),
+                "seen": results.occurrences,
+                "known": results.known,
+                "reasons": results.reasons,
+                "lost": results.lost,
+            },
+            # Named by the file alone, since the folder will be copied elsewhere.
+            "findings": [asdict(x) | {"path": x.path.name} for x in results.findings.values()],
+            "confirmed": {cause: bool(path) for cause, path in results.reports.items()},
+            "earlier": self._earlier,
+        }
+
+    def update(self) -> None:
+        if self._written != self._results.findings:
+            self.write(finished=False)
+
+    def write(self, finished: bool) -> None:
+        record = self._record() | ({} if finished else {"error": "it did not finish"})
+        write_atomically(self._path, json.dumps(record, indent=1).encode())
+        self._written = dict(self._results.findings)

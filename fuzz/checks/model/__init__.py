@@ -1,0 +1,1 @@
+"""`tt.check`: finds the first node of a model that goes wrong."""

@@ -1,0 +1,139 @@
+"""What checking a model gives."""
+
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.checks.model.drift import TOLERANCE, Drift
+from texeltwin.fuzz.printable import one_line, printable
+from texeltwin.fuzz.verdicts.findings import Finding, Tally
+from texeltwin.fuzz.verdicts.sharpness import Score
+from texeltwin.reference.dtypes import Shape
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Row:
+    """How one result compared with the reference, given the inputs that the device had."""
+
+    value: str
+    # Several, if they were fused.
+    ops: tuple[str, ...]
+    origin: str
+    shape: Shape
+    dtype: str
+    wrong: bool
+    # These two are known only of a backend that can be observed.
+    layout: str = ""
+    shaders: tuple[str, ...] = ()
+    error: float | None = None
+    # The largest share of its bound that any element's error takes. Over 1 is a fault.
+    share: float | None = None
+    # The shares of its elements with a weak bound and with none, over all the runs.
+    weak: float = 0
+    unjudged: float = 0
+    # Whether its bounds were narrow enough for a pass to mean that it is right.
+    judged: bool = True
+
+    @property
+    def ok(self) -> bool:
+        return self.judged and not self.wrong
+
+    @property
+    def mark(self) -> str:
+        return "WRONG" if self.wrong else "ok" if self.judged else "UNJUDGED"
+
+    def scored(self, score: Score) -> "Row":
+        weak, unjudged = (x / max(score.elements, 1) for x in (score.weak, score.unjudged))
+        return replace(self, weak=weak, unjudged=unjudged, judged=score.is_judged)
+
+
+def _worst(rows: Collection[T], count: int, key: Callable[[T], Any]) -> list[T]:
+    """In their own order. Of equally bad ones, the earlier are kept."""
+    ranked = sorted(enumerate(rows), key=lambda x: key(x[1]), reverse=True)
+    return [row for _, row in sorted(ranked[:count], key=lambda x: x[0])]
+
+
+@dataclass
+class Report:
+    device: str
+    # The input shapes and integers of each run.
+    runs: list[list[Shape | int]]
+    findings: list[Finding] = field(default_factory=list)
+    # By value, each from the run in which it was worst.
+    rows: dict[str, Row] = field(default_factory=dict)
+    drift: dict[str, Drift] = field(default_factory=dict)
+    # By each output's number: its worst drift, and the error that it is allowed.
+    output_drift: dict[int, Drift] = field(default_factory=dict)
+    fp16_tolerance: float = TOLERANCE
+    tally: Tally = field(default_factory=Tally)
+    # The smallest case that shows the backend's fault, and where it was saved.
+    case: Case | None = None
+    path: Path | None = None
+    # The nodes after the fault, where the check stopped.
+    unreached: list[str] = field(default_factory=list)
+    # Why the check cannot vouch for the model, even with no finding.
+    doubts: list[str] = field(default_factory=list)
+    # What else could not be checked.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not (self.findings or self.doubts)
+
+    @property
+    def verdict(self) -> str:
+        if not self.findings:
+            return (
+                one_line("not a pass: " + "; ".join(self.doubts)) if self.doubts else "no findings"
+            )
+        count = "1 finding" if len(self.findings) == 1 else f"{len(self.findings)} findings"
+        named = (replace(x, origin=one_line(x.origin or x.value)) for x in self.findings)
+        return "\n".join([f"failed: {count}", *map(str, named)])
+
+    @property
+    def accuracy(self) -> str:
+        """A sentence on the output that fp16 does most harm to, or nothing without fp16."""
+        if not self.output_drift:
+            return ""
+        number, worst = max(self.output_drift.items(), key=lambda x: x[1].severity)
+        if worst.overflows:
+            return f"In fp16, {worst.overflows} elements of output {number} stop being finite"
+        allowed = f"{self.fp16_tolerance:.2%} is allowed"
+        return f"In fp16, the worst output is off by {worst.error:.2%}, and {allowed}"
+
+    def worst_rows(self, count: int) -> list[Row]:
+        return _worst(self.rows.values(), count, lambda x: (x.wrong, not x.ok, x.share or 0))
+
+    def worst_drift(self, count: int) -> list[Drift]:
+        """The blamed values, then the first lost ones, since the later may only inherit it."""
+        blamed = {x.value for x in self.findings}
+        return _worst(
+            self.drift.values(), count, lambda x: (x.value in blamed, x.lost, x.lost or x.error)
+        )
+
+    def __str__(self) -> str:
+        return printable("\n".join(filter(None, (self.verdict, self.accuracy, self.tally.worth))))
+
+    def plain(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "devices": [self.device],
+            "runs": self.runs,
+            "findings": list(map(asdict, self.findings)),
+            "case": self.path and str(self.path),
+            "nodes": [{**asdict(x), "ok": x.ok} for x in self.rows.values()],
+            "fp16": list(map(asdict, self.drift.values())),
+            "fp16_outputs": list(map(asdict, self.output_drift.values())),
+            "fp16_tolerance": self.fp16_tolerance,
+            "elements": self.tally.elements,
+            "weak": self.tally.weak,
+            "unjudged": self.tally.unjudged,
+            "probes": self.tally.probes,
+            "doubts": self.doubts,
+            "unreached": self.unreached,
+            "notes": self.notes,
+        }

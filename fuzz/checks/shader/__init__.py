@@ -1,0 +1,1 @@
+"""`tt.check_shader`: fuzzes one shader of the user's."""

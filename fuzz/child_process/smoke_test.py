@@ -1,0 +1,41 @@
+"""Tells a backend that cannot run anything from one that has faults."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+
+from texeltwin.backends.support import Support
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.generate.cases import draw_case
+from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, Drawer, Recipe
+from texeltwin.fuzz.verdicts.findings import Verdict
+from texeltwin.reference.errors import DeviceError
+
+# A backend whose ops all fail, but are fewer than this, may just have a fault in each.
+_OPS_TRIED = 3
+
+
+def _simplest(support: Support) -> Iterator[Case]:
+    """A case of each op, in which every draw is at its simplest."""
+    for op in support.usable(support.ops):
+        drawer = Drawer([op], functools.partial(draw_case, support=support))
+        with contextlib.suppress(IndexError):  # The backend does not accept that one.
+            yield drawer.draw(Recipe(bytes(ENTROPY_BYTES), None))
+
+
+def _is_failure_to_run(verdict: Verdict) -> bool:
+    return bool(verdict.finding and (verdict.finding.is_fatal or verdict.finding.kind == "raised"))
+
+
+def require_started(worker: Worker, verdict: Verdict) -> None:
+    """After a verdict on someone else's backend: raise if it fails in one way on everything."""
+    if worker.has_worked or not worker.support or not _is_failure_to_run(verdict):
+        return
+    tried = map(worker.judge, itertools.islice(_simplest(worker.support), _OPS_TRIED))
+    findings = [x.finding for x in itertools.takewhile(_is_failure_to_run, tried) if x.finding]
+    if len(findings) == _OPS_TRIED and len({x.symptom for x in findings}) == 1:
+        problem = f"{findings[0].kind}: {findings[0].message}"
+        raise DeviceError(f"the backend cannot run even the simplest graph. It {problem}")
+    worker.has_worked = True

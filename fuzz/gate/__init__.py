@@ -1,0 +1,1 @@
+"""The regression gate: a project's settings, its saved cases and its known failures."""

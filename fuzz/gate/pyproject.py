@@ -1,0 +1,148 @@
+"""A project's `[tool.texeltwin]` (docs/ci.md)."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from texeltwin.backends.registry import Target
+from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.gate.known import Known
+from texeltwin.fuzz.generate.tiers import SIZES
+from texeltwin.reference.errors import Error, require
+
+
+@dataclass(frozen=True)
+class Settings(Target):
+    """The keys beside a target's, with their defaults. Most are options of `texeltwin fuzz` too."""
+
+    timeout: float = Campaign.timeout
+    cases: tuple[Path, ...] = ()
+    known_failures: tuple[Known, ...] = ()
+    seed: int | None = None
+    seconds: float | None = None
+    examples: int | None = None
+    ops: str | None = None
+    sizes: str = Campaign.sizes
+    workers: int | str = 1
+    out: Path = Path("findings")
+    shrink_seconds: float = Campaign.shrink_seconds
+    max_findings: int | None = None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.backend, self.device, self.shaders, self.validate)
+
+    def overridden(self, **typed: Any) -> "Settings":
+        """With these options. A project's device, shaders and validation go with its backend."""
+        if typed.get("backend", self.backend) not in (self.backend, "vulkan"):
+            typed = vars(Target()) | typed
+        return replace(self, **typed)
+
+
+# What a value must be, in words and as a test.
+_Rule = tuple[str, Callable[[Any], object]]
+_TEXT: _Rule = ("a string that is not empty", lambda x: isinstance(x, str) and x.strip())
+_TEXTS: _Rule = (
+    "a string or a list of strings",
+    lambda x: x and all(map(_TEXT[1], x if isinstance(x, list) else [x])),
+)
+_FLAG: _Rule = ("true or false", lambda x: isinstance(x, bool))
+_COUNT: _Rule = ("a whole number above 0", lambda x: type(x) is int and x > 0)
+_SECONDS: _Rule = ("a number above 0", lambda x: type(x) in (int, float) and x > 0)
+_SETTINGS: Mapping[str, _Rule] = {
+    "backend": _TEXT,
+    "device": ("a device's number, or part of its name", lambda x: type(x) is int or _TEXT[1](x)),
+    "shaders": _TEXT,
+    "validate": _FLAG,
+    "timeout": ("a number above 0, up to a day", lambda x: _SECONDS[1](x) and x <= 86400),
+    "cases": _TEXTS,
+    "known-failures": (
+        "a list of tables, each headed [[tool.texeltwin.known-failures]]",
+        lambda x: isinstance(x, list) and all(isinstance(entry, dict) for entry in x),
+    ),
+    "seed": ("a whole number", lambda x: type(x) is int),
+    "seconds": _SECONDS,
+    "examples": _COUNT,
+    "ops": _TEXTS,
+    "sizes": (f"one of {', '.join(SIZES)}", lambda x: x in SIZES),
+    "workers": ('a whole number above 0, or "auto"', lambda x: x == "auto" or _COUNT[1](x)),
+    "out": _TEXT,
+    "shrink-seconds": ("a number, 0 or more", lambda x: type(x) in (int, float) and x >= 0),
+    "max-findings": _COUNT,
+}
+_KNOWN: Mapping[str, _Rule] = {
+    **dict.fromkeys(("case", "reason", "cause", "backend"), _TEXT),
+    "device": ("part of a device's name, as a string", _TEXT[1]),
+    "intermittent": _FLAG,
+}
+
+
+def _checked(table: Any, rules: Mapping[str, _Rule]) -> dict[str, Any]:
+    require(isinstance(table, dict), "it must be a table")
+    values = {}
+    for typed, value in table.items():
+        key = typed.replace("_", "-")
+        if key not in rules:
+            close = difflib.get_close_matches(key.lower(), rules, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(rules)}"
+            raise Error(f"unknown key {typed!r}. {hint}")
+        wanted, accepts = rules[key]
+        require(accepts(value), f"{typed} must be {wanted}, not {value!r}")
+        require(key not in values, f"{key} is given twice")
+        values[key] = value.strip() if isinstance(value, str) else value
+    return {key.replace("-", "_"): value for key, value in values.items()}
+
+
+def _existing(path: Path, key: str, is_right: Callable[[Path], bool], what: str) -> Path:
+    require(is_right(path), f"{key}: there is no {what} {path}")
+    return path
+
+
+def _known(number: int, table: Any, root: Path) -> Known:
+    try:
+        values = _checked(table, _KNOWN)
+        for key in ("case", "reason"):
+            require(key in values, f"it needs a {key}")
+        values["case"] = str(_existing(root / values["case"], "case", Path.is_file, "file"))
+    except Error as error:
+        raise Error(f"known failure {number}: {error}") from None
+    return Known(**values)
+
+
+def _settings(table: Any, root: Path) -> Settings:
+    def listed(x: str | list[str]) -> list[str]:
+        return [x] if isinstance(x, str) else x
+
+    readers: dict[str, Callable[[Any], Any]] = {
+        "shaders": lambda x: _existing(root / x, "shaders", Path.is_dir, "folder"),
+        "cases": lambda x: tuple(
+            _existing(root / name, "cases", Path.exists, "file or folder") for name in listed(x)
+        ),
+        "known_failures": lambda x: tuple(_known(*entry, root) for entry in enumerate(x, 1)),
+        "ops": lambda x: ",".join(listed(x)),
+        "out": lambda x: root / x,
+    }
+    values = _checked(table, _SETTINGS)
+    require(not (root / values.get("out", "")).is_file(), "out must be a folder, not a file")
+    return Settings(**values | {key: readers[key](values[key]) for key in readers.keys() & values})
+
+
+def find_settings(start: Path = Path()) -> Settings:
+    """From the nearest pyproject.toml that has the table, in `start` or above it."""
+    for folder in (here := start.resolve(), *here.parents):
+        root = start / os.path.relpath(folder, here)  # Relative paths print shorter.
+        file = root / "pyproject.toml"
+        try:
+            document = tomllib.loads(file.read_text("utf-8-sig")) if file.is_file() else {}
+        except ValueError as error:
+            raise Error(f"{file} is not valid TOML in UTF-8: {error}") from None
+        if "texeltwin" in document.get("tool", {}):
+            try:
+                return _settings(document["tool"]["texeltwin"], root)
+            except Error as error:
+                raise Error(f"[tool.texeltwin] in {file}: {error}") from None
+    return Settings()

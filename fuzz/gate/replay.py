@@ -1,0 +1,91 @@
+"""Replays a saved case, and holds what happens against the project's known failures."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from pathlib import Path
+
+from texeltwin.formats.case import Case, load_case
+from texeltwin.fuzz.campaign.runner import is_black_box
+from texeltwin.fuzz.child_process.smoke_test import require_started
+from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.gate.known import Known, known_on
+from texeltwin.fuzz.gate.pyproject import Settings
+from texeltwin.fuzz.reduce.causes import isolated
+from texeltwin.fuzz.verdicts.findings import Finding, Tally, Verdict
+from texeltwin.reference.errors import Error
+
+# The cause to list for a case that a backend declines.
+UNSUPPORTED = "unsupported"
+
+
+class Grade(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    KNOWN = "known"
+    # A known failure that now passes. It fails the gate, so that the list stays true.
+    FIXED = "fixed"
+    NOT_RUN = "not run"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    grade: Grade
+    # For a known failure, its reason.
+    detail: str = ""
+    finding: Finding | None = None
+    seconds: float = 0
+    tally: Tally = field(default_factory=Tally)
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """The same for every path to one file."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _against_known(name: str, verdict: Verdict, listed: Sequence[Known]) -> Outcome:
+    finding = verdict.finding
+    if finding or verdict.unsupported:
+        causes = [None, finding.cause] if finding else []
+        causes += [UNSUPPORTED] if verdict.unsupported else []
+        if entry := next((x for x in listed if x.cause in causes), None):
+            return Outcome(name, Grade.KNOWN, entry.reason, finding)
+        if not finding:
+            return Outcome(name, Grade.NOT_RUN, f"{name} is not supported: {verdict.unsupported}")
+        lines = [str(finding), f"cause: {finding.cause}"]
+        lines += [f"it is listed with another cause: {x.cause}" for x in listed]
+        return Outcome(name, Grade.FAILED, "\n  ".join(lines), finding)
+    if entry := next((x for x in listed if not x.intermittent), None):
+        detail = f"it passes, so take it off the known failures: {entry.reason}"
+        return Outcome(name, Grade.FIXED, detail)
+    return Outcome(name, Grade.PASSED)
+
+
+class Gate:
+    def __init__(self, worker: Worker, settings: Settings) -> None:
+        self.worker, self._target = worker, settings.target
+        self._known: dict[tuple[int, int], list[Known]] = {}
+        for entry in known_on(settings.known_failures, settings.backend, worker.description):
+            self._known.setdefault(_identity(Path(entry.case)), []).append(entry)
+
+    def _judge(self, case: Case) -> Verdict:
+        return self.worker.judge(case).held_to_claim()
+
+    def _graded(self, path: Path) -> Outcome:
+        try:
+            case = load_case(path)
+        except Error as error:
+            return Outcome(str(path), Grade.NOT_RUN, str(error))
+        verdict = first = self._judge(case)
+        require_started(self.worker, verdict)
+        if is_black_box(self._target):  # As a campaign does, so that both give one cause.
+            _, verdict = isolated(case, verdict, self._judge)
+        listed = self._known.get(_identity(path), [])
+        return replace(_against_known(str(path), verdict, listed), tally=first.tally)
+
+    def replay(self, path: Path) -> Outcome:
+        start = time.monotonic()
+        return replace(self._graded(path), seconds=time.monotonic() - start)

@@ -1,0 +1,1 @@
+"""Draws cases: graphs, their layouts, their data and their sequences of runs."""

@@ -1,0 +1,110 @@
+"""Draws cases with Hypothesis, and has it shrink one that fails.
+
+Cases come through `fuzz_one_input`, from seeded bytes. Hypothesis's own generation would spend most
+of a campaign on near copies of earlier cases, and mixes in constants from whichever modules happen
+to be loaded, so that one seed would not give the same cases in every worker.
+"""
+
+import contextlib
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
+from hypothesis import strategies as st
+from hypothesis.database import ExampleDatabase, InMemoryExampleDatabase
+from hypothesis.errors import Flaky
+
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.generate.cases import ALL_OPS, Focus, draw_case
+from texeltwin.fuzz.generate.tiers import Tier
+
+# More than any case draws.
+ENTROPY_BYTES = 4096
+_ATTEMPTS = 20
+
+
+class Recipe(NamedTuple):
+    """All that decides a case."""
+
+    entropy: bytes
+    focus: Focus | None
+    tier: Tier = Tier()
+
+
+class _StillFailsError(Exception):
+    pass
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that Hypothesis lets it through."""
+
+
+class Drawer:
+    """`build` is called as `draw_case` is."""
+
+    def __init__(
+        self, ops: Sequence[str] = ALL_OPS, build: Callable[..., Case] = draw_case
+    ) -> None:
+        self._ops, self._build = ops, build
+        self._recipe = Recipe(b"", None)
+        self._drawn: list[Case] = []
+        self._draw = self._test(self._drawn.append, None).hypothesis.fuzz_one_input  # type: ignore[attr-defined]
+
+    def _test(
+        self, check: Callable[[Case], None], database: ExampleDatabase | None
+    ) -> Callable[[], None]:
+        @st.composite
+        def cases(draw: st.DrawFn) -> Case:
+            return self._build(draw, self._ops, self._recipe.focus, self._recipe.tier)
+
+        @settings(
+            database=database,
+            derandomize=False,
+            deadline=None,
+            phases=[Phase.reuse, Phase.shrink],
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+            verbosity=Verbosity.quiet,
+        )
+        @seed(0)  # Shrinking makes random choices too. It is inside, as it turns the database off.
+        @given(cases())
+        def test(case: Case) -> None:
+            check(case)
+
+        return test
+
+    def draw(self, recipe: Recipe) -> Case:
+        self._recipe = recipe
+        self._draw(recipe.entropy)
+        return self._drawn.pop()
+
+    def fresh(
+        self, rng: random.Random, focus: Focus | None = None, tier: Tier = Tier()
+    ) -> tuple[Recipe, Case] | None:
+        """A new case, unless `build` rejects several in a row."""
+        for _ in range(_ATTEMPTS):
+            self._recipe = Recipe(rng.randbytes(ENTROPY_BYTES), focus, tier)
+            self._draw(self._recipe.entropy)
+            if self._drawn:
+                return self._recipe, self._drawn.pop()
+        return None
+
+    def shrink(self, recipe: Recipe, still_fails: Callable[[Case], bool], seconds: float) -> None:
+        """Call `still_fails` on ever simpler cases, for about that long at most."""
+        deadline = time.monotonic() + seconds
+
+        def check(case: Case) -> None:
+            if time.monotonic() > deadline:
+                raise _OutOfTime
+            if still_fails(case):
+                raise _StillFailsError
+
+        self._recipe = recipe
+        test = self._test(check, InMemoryExampleDatabase())
+        with contextlib.suppress(_OutOfTime, _StillFailsError, Flaky):
+            try:
+                test.hypothesis.fuzz_one_input(recipe.entropy)  # type: ignore[attr-defined]
+            except _StillFailsError:
+                test()  # It finds that failure in the database, and shrinks it.

@@ -1,0 +1,221 @@
+"""Operands on which a long sum is nearly exact in any order, for each op that has such sums.
+
+A bound on K terms grows as K squared, and the result only as the root of K. Adding zero is exact,
+so a few full-precision terms among zeros show a narrowed operand or accumulator. Whole numbers add
+exactly, and show a term that is lost or read from the wrong place.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from texeltwin.fuzz.generate.data import Random
+from texeltwin.reference.dtypes import Array, Shape
+from texeltwin.reference.estimate import FINEST_GRID
+from texeltwin.reference.layout import ceil_div
+from texeltwin.reference.op import registered
+
+# How many terms of a sparse sum are spread over it, and how many make up a cluster.
+_TERMS, _CLUSTER = 12, 6
+# With sparse terms this large, their mean is not subnormal in fp16, and their squares overflow it.
+_LOUD = 512
+# A score this far below the peak gives a weight of exactly zero, in float64 too.
+_HIDDEN = -2000.0
+_MAX_ROUNDS = 8
+
+
+class Site(NamedTuple):
+    """What is known of the node to probe."""
+
+    # Those of its operands, with None for one that is not a tensor.
+    shapes: Sequence[Shape | None]
+    is_constant: Sequence[bool]
+    attrs: Mapping[str, Any]
+    dtype: str
+    terms: int
+    results: int
+    # The usual magnitude of its weights, or 1.
+    weight_size: float
+
+    def shape(self, operand: int) -> Shape:
+        return self.shapes[operand] or ()
+
+    @property
+    def dims(self) -> Sequence[int]:
+        """Those that it combines, if they are whole dims of its first operand."""
+        named = (self.attrs["dim"],) if "dim" in self.attrs else self.attrs.get("dims", ())
+        return range(-self.attrs["rank"], 0) if "rank" in self.attrs else named
+
+    @property
+    def rounds(self) -> range:
+        """A fault may miss any one result by chance, so a node with few of them runs more often."""
+        return range(min(ceil_div(64, self.results), _MAX_ROUNDS))
+
+
+# What it is, for the reader, and by their positions the operands that it sets.
+Probe = tuple[str, dict[int, Array]]
+Prober = Callable[[Site, Random], Iterator[Probe]]
+PROBERS: dict[str, Prober] = {}
+
+
+def _probes(*ops: str) -> Callable[[Prober], Prober]:
+    return registered(PROBERS, ops)
+
+
+def _signs(rng: Random, shape: Shape) -> Array:
+    return 2 * rng.integers(2, size=shape, dtype=np.int8) - np.float32(1)
+
+
+def _full_precision(rng: Random, shape: Shape) -> Array:
+    """All of about one size, so that the loss of any one shows."""
+    return np.asarray(_signs(rng, shape) * (1 + rng.random(shape, np.float32)) / 2)
+
+
+def _by_rows(shape: Shape, dims: Sequence[int], make: Callable[[int, int], Array]) -> Array:
+    """`make` is given the number of rows along `dims`, and their length."""
+    dims = [dim % len(shape) for dim in dims]
+    order = [*(dim for dim in range(len(shape)) if dim not in dims), *dims]
+    length = math.prod(shape[dim] for dim in dims)
+    rows = make(math.prod(shape) // length, length)
+    return rows.reshape([shape[dim] for dim in order]).transpose(np.argsort(order))
+
+
+def _few(rng: Random, shape: Shape, dims: Sequence[int], count: int = _TERMS) -> Array:
+    """A mask of a few places in each row: `count` evenly spread, of which two are the row's ends.
+
+    More lie side by side, and a power of two apart, so that some meet in one invocation's sum
+    whichever way a kernel shares out the row.
+    """
+
+    def make(rows: int, length: int) -> Array:
+        places = ((np.arange(count) + rng.random((rows, count))) * length / count).astype(int)
+        if count > 1:
+            places[:, 0], places[:, -1] = 0, length - 1
+            stride = 1 << max(length // _CLUSTER, 1).bit_length() - 1
+            clusters = (places[:, 1:2] + np.arange(_CLUSTER) * step for step in (1, stride))
+            places = np.concatenate([places, *clusters], 1) % length
+        mask = np.zeros((rows, length), bool)
+        np.put_along_axis(mask, places, True, 1)
+        return mask
+
+    return _by_rows(shape, dims, make)
+
+
+def _covers(shape: Shape, dim: int, most: int, rows: int) -> Iterator[Array]:
+    """Masks of up to `most` places in a row. Their first `rows` rows take every place."""
+    parts = ceil_div(shape[dim], most) | 1  # Odd, so that each part has all the lanes of a texel.
+
+    def make(count: int, length: int) -> Array:
+        return np.asarray((np.arange(length) + np.arange(count)[:, None] + first) % parts == 0)
+
+    for first in range(0, parts, rows)[: 2 * _MAX_ROUNDS]:  # noqa: B007  `make` reads it.
+        yield _by_rows(shape, [dim], make)
+
+
+def _sparse_factor(site: Site, rng: Random, mask: Array) -> Array:
+    """Its sums come near 1, above a bias's rounding and short of saturating an activation."""
+    return np.asarray(mask * _full_precision(rng, mask.shape) / np.float32(4 * site.weight_size))
+
+
+def _whole_products(site: Site, rng: Random) -> Iterator[Probe]:
+    """Scaled by a power of two, so that a fused activation does not saturate."""
+    scale = 1 / min(1 << site.terms.bit_length() // 2, FINEST_GRID)
+    operands = {i: _signs(rng, x) for i, x in enumerate(site.shapes) if x is not None}
+    operands[1] *= scale
+    for _ in site.rounds:
+        yield "whole numbers", operands
+        varied = int(site.is_constant[0])
+        operands = operands | {varied: operands[varied] * _signs(rng, site.shape(varied))}
+
+
+@_probes("matmul")
+def _matmul(site: Site, rng: Random) -> Iterator[Probe]:
+    side = int(site.is_constant[0])  # The weights stay the model's own.
+    shape = site.shape(side)
+    for _ in site.rounds:
+        yield (
+            "a few nonzero terms",
+            {side: _sparse_factor(site, rng, _few(rng, shape, [-1 - side]))},
+        )
+    yield from _whole_products(site, rng)
+
+
+def _scattered(site: Site, rng: Random) -> Array:
+    """A mask of a few places in any window."""
+    return rng.random(site.shape(0), np.float32) < 2 * _TERMS / site.terms
+
+
+@_probes("convolution")
+def _convolution(site: Site, rng: Random) -> Iterator[Probe]:
+    for _ in site.rounds:
+        yield "a few nonzero terms", {0: _sparse_factor(site, rng, _scattered(site, rng))}
+    yield from _whole_products(site, rng)
+
+
+@_probes("sum", "mean", "cumsum", "avg_pool2d", "adaptive_avg_pool2d")
+def _sum(site: Site, rng: Random) -> Iterator[Probe]:
+    shape = site.shape(0)
+    for _ in site.rounds:
+        mask = _few(rng, shape, site.dims) if site.dims else _scattered(site, rng)
+        yield "a few nonzero terms", {0: _LOUD * mask * _full_precision(rng, shape)}
+    yield "whole numbers", {0: _signs(rng, site.shape(0))}
+    yield "ones", {0: np.ones(site.shape(0), np.float32)}
+
+
+@_probes("amax", "amin", "argmax", "argmin")
+def _extreme(site: Site, rng: Random) -> Iterator[Probe]:
+    """Its bound is sharp, but real data seldom has its extreme where a kernel stops short."""
+    shape, dims = site.shape(0), site.dims
+    ramp = _by_rows(shape, dims, lambda rows, n: np.tile(np.arange(n) - n / 2, (rows, 1)))
+    for sign in (1, -1):
+        ends = np.where(np.abs(ramp + 0.5) > site.terms / 2 - 1, sign * np.sign(ramp + 0.5), 0)
+        yield "extremes at the ends", {0: ends}
+
+
+@_probes("var", "layer_norm", "rms_norm")
+def _norm(site: Site, rng: Random) -> Iterator[Probe]:
+    shape, dims = site.shape(0), site.dims
+    for count in (2 * _TERMS, 1):
+        sparse = _few(rng, shape, dims, count) * _full_precision(rng, shape)
+        yield "a few nonzero terms", {0: _LOUD * sparse}
+    if "eps" in site.attrs:  # The variance is then too small to matter, however it is added up.
+        yield "one value near the root of eps", {0: math.sqrt(abs(site.attrs["eps"])) * sparse}
+    yield "whole numbers", {0: _signs(rng, shape)}
+    yield "ones", {0: np.ones(shape, np.float32)}
+
+
+@_probes("softmax", "log_softmax")
+def _softmax(site: Site, rng: Random) -> Iterator[Probe]:
+    shape, dim = site.shape(0), site.attrs["dim"]
+    rows = site.results // site.terms
+    for _ in range(min(ceil_div(4, rows), _MAX_ROUNDS)):
+        scores = 2 * rng.standard_normal(shape, np.float32)
+        yield "a few scores that count", {0: np.where(_few(rng, shape, [dim]), scores, _HIDDEN)}
+    yield "equal scores", {0: np.zeros(shape, np.float32)}
+    # One of this many terms is more than the result's own rounding.
+    most = 512 if site.dtype == "float16" else 16384
+    for mask in _covers(shape, dim, most, rows):
+        yield "equal scores", {0: np.where(mask, np.float32(0), np.float32(_HIDDEN))}
+
+
+@_probes("attention")
+def _attention(site: Site, rng: Random) -> Iterator[Probe]:
+    """The first element of each key says whether it is hidden."""
+    queries, keys, values = map(site.shape, range(3))
+    scale = site.attrs["scale"] or 1.0
+
+    def operands(q: Array, k: Array, visible: Array) -> dict[int, Array]:
+        q[..., :1], k[..., :1] = 64, np.where(visible, 0, np.clip(_HIDDEN / 64 / scale, -6e4, 6e4))
+        return {0: q, 1: k}
+
+    for _ in site.rounds:
+        visible = _few(rng, (keys[-2], 1), [0])
+        q = _few(rng, queries, [-1]) * _full_precision(rng, queries) / (4 * abs(scale))
+        probe = operands(q, 2 * _full_precision(rng, keys), visible)
+        yield "a few keys that count", probe | {2: visible * _full_precision(rng, values)}
+    for mask in _covers(values, -2, 512, values[-1]):
+        for visible in (np.array(True), rng.random((keys[-2], 1)) < 0.5):
+            probe = operands(np.zeros(queries), np.zeros(keys), visible)
+            yield "equal scores", probe | {2: mask * _signs(rng, values)}

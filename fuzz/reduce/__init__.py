@@ -1,0 +1,1 @@
+"""Makes a failing case smaller and plainer, and names its cause."""

@@ -1,0 +1,148 @@
+"""What is unusual about a case, and how to take each such trait away.
+
+A black box names no shader, so two faults of one op differ only in the traits that they need.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.reduce.candidates import with_tensors
+from texeltwin.reference.dtypes import Array
+from texeltwin.reference.graph import Node
+from texeltwin.reference.inputs import Input
+from texeltwin.reference.ops import OPS
+from texeltwin.reference.strides import arranged, arrangement
+
+# Takes a trait away. The case that it gives may be invalid.
+Remedy = Callable[[Case], Case]
+
+# By trait: which elements have it. The rarest come first.
+_ELEMENTS: dict[str, Callable[[Array], Any]] = {
+    "NaN": np.isnan,
+    "infinity": np.isinf,
+    "large values": lambda x: (
+        np.isfinite(x) & (abs(x.astype(float)) > (16 if _is_float(x) else 1024))
+    ),
+    "small values": lambda x: (x != 0) & (abs(x.astype(float)) < 1 / 64),
+    "zeros": lambda x: (x == 0) & _is_float(x),
+    "negative values": lambda x: np.isfinite(x) & (x < 0),
+}
+_PLAIN_ATTRS: dict[str, Any] = {
+    **dict.fromkeys(("stride", "dilation", "groups", "step", "alpha"), 1),
+    **dict.fromkeys(("padding", "output_padding", "start"), 0),
+    **dict.fromkeys(("ceil_mode", "transposed", "align_corners", "count_include_pad"), False),
+    **dict.fromkeys(("divisor", "scales"), None),
+}
+
+
+def _is_float(x: Array) -> bool:
+    return x.dtype.kind == "f"
+
+
+def _arrays(case: Case) -> Iterator[Array]:
+    yield from case.graph.constants.values()
+    yield from (x for step in case.steps for x in step or () if isinstance(x, np.ndarray))
+    numbers = (x for node in _nodes(case) for x in node.inputs if isinstance(x, int | float))
+    yield from map(np.asarray, numbers)
+
+
+def _nodes(case: Case) -> list[Node]:
+    return [node for node in case.graph.nodes if node.op in OPS]
+
+
+def _with_nodes(case: Case, change: Callable[[Node], Node]) -> Case:
+    nodes = tuple(change(node) if node.op in OPS else node for node in case.graph.nodes)
+    return replace(case, graph=replace(case.graph, nodes=nodes))
+
+
+def _without_elements(trait: str, case: Case) -> Case:
+    def tamed(x: Array) -> Array:
+        if trait == "negative values":
+            # An index that counts from the end stays in range.
+            others = -x if _is_float(x) else ~x
+        else:
+            # They differ, so that reading the wrong one still shows.
+            others = (1 + np.arange(x.size).reshape(x.shape) % 5) * np.where(x < 0, -1, 1)
+        return np.where(_ELEMENTS[trait](x), others.astype(x.dtype), x)
+
+    def with_tame_numbers(node: Node) -> Node:
+        inputs = (
+            tamed(np.asarray(x)).item() if isinstance(x, int | float) else x for x in node.inputs
+        )
+        return replace(node, inputs=tuple(inputs))
+
+    return _with_nodes(with_tensors(case, lambda _, x: tamed(x)), with_tame_numbers)
+
+
+def _in_float32(case: Case) -> Case:
+    def widened(node: Node) -> Node:
+        wide = {"dtype": "float32"} if node.attrs.get("dtype") == "float16" else {}
+        return replace(node, attrs={**node.attrs, **wide})
+
+    case = with_tensors(case, lambda _, x: x.astype(np.float32) if _is_float(x) else x)
+    return _with_nodes(case, widened)
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, tuple):
+        return (_PLAIN_ATTRS[name],) * len(value)
+    return value if isinstance(value, str) else _PLAIN_ATTRS[name]
+
+
+def _with_plain(name: str, case: Case) -> Case:
+    def change(node: Node) -> Node:
+        plain = {name: _plain(name, node.attrs[name])} if name in node.attrs else {}
+        return replace(node, attrs={**node.attrs, **plain})
+
+    if name == "groups":  # Each filter must then span all the channels.
+        groups = {x.inputs[1]: x.attrs[name] for x in _nodes(case) if name in x.attrs}
+        case = with_tensors(case, lambda key, x: x.repeat(groups[key], 1) if key in groups else x)
+    return _with_nodes(case, change)
+
+
+def _batches(case: Case) -> set[str]:
+    shapes = {x.name: x.shape for x in case.graph.inputs if isinstance(x, Input)}
+    weights = {x.inputs[1] for x in case.graph.nodes if x.op == "convolution"}
+    return {name for name, x in shapes.items() if len(x) == 4 and x[0] > 1} - weights
+
+
+def _without_batches(case: Case) -> Case:
+    batches = _batches(case)
+    return with_tensors(case, lambda name, x: x[:1] if name in batches else x)
+
+
+def _contiguous(case: Case) -> Case:
+    steps = (
+        step and [arranged(x, None) if isinstance(x, np.ndarray) else x for x in step]
+        for step in case.steps
+    )
+    return replace(case, steps=tuple(steps))
+
+
+def data_traits(case: Case) -> dict[str, Remedy]:
+    arrays = list(_arrays(case))
+    return {
+        trait: functools.partial(_without_elements, trait)
+        for trait, has in _ELEMENTS.items()
+        if any(has(x).any() for x in arrays)
+    }
+
+
+def graph_traits(case: Case) -> dict[str, Remedy]:
+    found: dict[str, Remedy] = {}
+    if any(getattr(x, "dtype", None) == "float16" for x in case.graph.bounds.values()):
+        found["float16"] = _in_float32
+    if any(arrangement(x) for step in case.steps for x in step or ()):
+        found["a strided input"] = _contiguous
+    if _batches(case):
+        found["a batch"] = _without_batches
+    attrs = (item for node in _nodes(case) for item in node.attrs.items())
+    for name, value in attrs:
+        if name in _PLAIN_ATTRS and value != _plain(name, value):
+            found[name] = functools.partial(_with_plain, name)
+    return found

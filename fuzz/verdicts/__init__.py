@@ -1,0 +1,1 @@
+"""What the judge reports: findings, and counts of what it checked."""

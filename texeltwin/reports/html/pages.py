@@ -1,0 +1,97 @@
+"""Fills the templates. They escape every value, so names from users' files stay text."""
+
+from collections import Counter
+from typing import Any
+
+import jinja2
+
+from texeltwin.backends.registry import Target
+from texeltwin.formats.case import load_case
+from texeltwin.fuzz.campaign.results import Results, replay_command
+from texeltwin.fuzz.checks.model.report import Report
+from texeltwin.fuzz.printable import printable
+from texeltwin.fuzz.verdicts import error_map
+from texeltwin.reference.dtypes import DTYPES
+from texeltwin.reference.errors import Error
+from texeltwin.reference.layout import PACKED_DIMS, STORAGES
+from texeltwin.reports.html.coverage import of_kind, op_rows
+from texeltwin.reports.html.drawing import draw
+from texeltwin.reports.html.findings import MAX_LINES, Entry, add_error_maps
+
+MAX_ROWS = 400
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = "{:,}".format
+    environment.globals |= {
+        "draw": draw,
+        "of_kind": of_kind,
+        "error_map": error_map,
+        "DTYPES": DTYPES,
+        "MAX_LINES": MAX_LINES,
+        "PACKED_DIMS": PACKED_DIMS,
+        "STORAGES": STORAGES,
+    }
+    return printable(environment.get_template(template).render(values))
+
+
+def campaign_page(results: Results) -> str:
+    """Runs the findings' cases again, in a child process, for their error maps."""
+    campaign, entries = results.campaign, []
+    for cause, saved in results.findings.items():
+        entry = Entry(saved.finding, replay=replay_command(saved.path, campaign.target))
+        count = results.occurrences[cause]
+        times = "once" if count == 1 else f"{count:,} times"
+        entry.notes.append(
+            f"Seen {times}, first after {saved.seconds:.1f} s."
+            + " It did not repeat, so it was not shrunk." * saved.intermittent
+        )
+        if report := results.reports.get(cause):
+            entry.notes.append(f"Confirmed against eager PyTorch: {report}")
+        elif cause in results.reports:
+            entry.notes.append("Not confirmed against eager PyTorch.")
+        try:
+            entry.case = load_case(saved.path)
+        except (Error, OSError) as error:
+            entry.notes.append(f"The case cannot be read: {error}")
+        entries.append(entry)
+    add_error_maps(entries, campaign.target, campaign.timeout)
+    return _render(
+        "campaign.html",
+        results=results,
+        tally=results.tally,
+        devices=results.devices,
+        finished=not (results.error or results.interrupted),
+        doubts=(),
+        entries=entries,
+        ops=op_rows(results.tally, campaign.ops),
+    )
+
+
+def check_page(report: Report, model: str, target: Target, timeout: float) -> str:
+    """Runs the failing case again, in a child process, for its error map."""
+    entries = [Entry(finding) for finding in report.findings]
+    if report.case:  # That of the first finding. The others are what fp16 does to the model.
+        entries[0].case = report.case
+        entries[0].replay = replay_command(report.path, target) if report.path else ""
+    add_error_maps(entries, target, timeout)
+    return _render(
+        "check.html",
+        model=model,
+        report=report,
+        tally=report.tally,
+        devices=[report.device],
+        finished=True,
+        doubts=report.doubts,
+        entries=entries,
+        rows=report.worst_rows(MAX_ROWS),
+        drift=report.worst_drift(MAX_ROWS),
+        ops=Counter(op for row in report.rows.values() for op in row.ops),
+    )

@@ -1,0 +1,94 @@
+"""A run of the gate as JUnit XML, and as Markdown."""
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+from texeltwin.fuzz.gate.replay import Grade, Outcome
+from texeltwin.fuzz.printable import printable
+from texeltwin.reference.files import write_atomically
+
+_ELEMENTS = {
+    Grade.FAILED: "failure",
+    Grade.FIXED: "failure",
+    Grade.KNOWN: "skipped",  # As pytest reports an expected failure.
+    Grade.NOT_RUN: "error",
+}
+
+
+def _text(text: str) -> str:
+    """As one line of Markdown that shows these very characters."""
+    return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", " ".join(text.split()))
+
+
+def counted(outcomes: Sequence[Outcome]) -> str:
+    counts = Counter(x.grade for x in outcomes)
+    shown = [x for x in Grade if counts[x] or x in (Grade.PASSED, Grade.FAILED)]
+    return ", ".join(f"{counts[grade]} {grade}" for grade in shown)
+
+
+@dataclass(frozen=True)
+class Summary:
+    command: str
+    devices: Sequence[str]
+    # Sentences on the run as a whole.
+    facts: Sequence[str]
+    outcomes: Sequence[Outcome]
+    seconds: float
+
+    def junit(self) -> str:
+        counts = Counter(_ELEMENTS.get(x.grade) for x in self.outcomes)
+        root = ElementTree.Element("testsuites")
+        suite = ElementTree.SubElement(
+            root,
+            "testsuite",
+            name=f"texeltwin {self.command}",
+            tests=str(len(self.outcomes)),
+            failures=str(counts["failure"]),
+            errors=str(counts["error"]),
+            skipped=str(counts["skipped"]),
+            time=f"{self.seconds:.3f}",
+        )
+        properties = ElementTree.SubElement(suite, "properties")
+        for device in self.devices:
+            ElementTree.SubElement(properties, "property", name="device", value=device)
+        for outcome in self.outcomes:
+            test = ElementTree.SubElement(
+                suite,
+                "testcase",
+                classname=f"texeltwin.{self.command}",
+                name=outcome.name,
+                time=f"{outcome.seconds:.3f}",
+            )
+            if tag := _ELEMENTS.get(outcome.grade):
+                message = outcome.detail.partition("\n")[0]
+                ElementTree.SubElement(test, tag, message=message).text = outcome.detail
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(self.facts)
+        for element in root.iter():  # Its writer would hide a carriage return in a reference.
+            element.attrib = {name: printable(x) for name, x in element.items()}
+        ElementTree.indent(root)
+        return ElementTree.tostring(root, "unicode") + "\n"
+
+    def markdown(self) -> str:
+        bad = [x for x in self.outcomes if x.grade not in (Grade.PASSED, Grade.KNOWN)]
+        facts = [*(f"On {device}" for device in self.devices), *self.facts]
+        parts = [
+            f"## texeltwin {self.command}: {'failed' if bad else 'passed'}",
+            "\n".join(f"- {_text(fact)}" for fact in facts),
+        ]
+        for x in bad:
+            parts += [f"### {x.grade.capitalize()}: {_text(x.name)}"]
+            parts += [textwrap.indent(printable(x.detail), "    ")]
+        if known := [x for x in self.outcomes if x.grade == Grade.KNOWN]:
+            rows = (f"| {_text(x.name)} | {_text(x.detail)} |" for x in known)
+            parts += ["\n".join(["| Known failure | Reason |", "|---|---|", *rows])]
+        return "\n\n".join(parts) + "\n"
+
+    def write(self, junit: Path | None, markdown: Path | None) -> None:
+        for path, text in ((junit, self.junit), (markdown, self.markdown)):
+            if path:
+                write_atomically(path, printable(text()).encode())
