@@ -17,7 +17,7 @@ from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz.child_process.worker import Worker
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 CASE = TESTS / "cases/format-version-1.case"
 # Only how long a failing test takes to say so. The hang itself would last for ten minutes.
 PATIENCE = 60
@@ -78,7 +78,7 @@ def hung(folder, arguments, count):
         for number in (signal.SIGINT, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
 
-    paths = os.pathsep.join([str(TESTS), str(TESTS.parent)])
+    paths = os.pathsep.join([str(TESTS / "fuzz"), str(TESTS.parent)])
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=folder,

@@ -8,7 +8,7 @@ from texeltwin.accelerated.launch import load_spirv
 from texeltwin.fuzz.checks.shader.backend import ShaderWorker
 from texeltwin.reference.ops import OPS
 
-FOLDER = Path(__file__).with_name("shaders")
+FOLDER = Path(__file__).parents[1] / "shaders"
 AXIS_MAPS = [(0, 1, 2, 2), (2, 0, 1, 2), (1, 0, 2, 2)]
 
 

@@ -23,7 +23,7 @@ from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.campaign.runner import Campaign
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 CASE = ROOT / "tests/cases/format-version-1.case"
 
 

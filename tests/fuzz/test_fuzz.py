@@ -29,7 +29,7 @@ from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.prepack import CONV_METHODS
 
-SAVED = sorted(Path(__file__).parent.glob("cases/*.case"))
+SAVED = sorted(Path(__file__).parents[1].glob("cases/*.case"))
 
 
 @functools.cache

@@ -24,7 +24,7 @@ from texeltwin.reference import Error
 from texeltwin.reports.progress import Progress
 from texeltwin.shaders import BUILT_IN
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 CASE = ROOT / "tests/cases/avg_pool2d-divided-twice.case"
 
 

@@ -29,7 +29,7 @@ from texeltwin.fuzz.gate.replay import Gate, Grade, Outcome
 from texeltwin.reference import Dim, Input, IntInput, Options, Placement
 from texeltwin.reports.summary import Summary
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 EXAMPLES = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL))
 FAULTY = "tiny_runtime:Faulty"
 

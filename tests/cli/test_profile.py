@@ -2,11 +2,14 @@ import itertools
 import json
 
 import pytest
-from test_check import CNN, command
+from graphs import texeltwin
+from model_files import CORPUS
+
+MODEL = CORPUS / "vulkan-dynamic_conv/model.pt2"
 
 
 def test_profile_gives_each_shaders_time_and_a_trace(tmp_path):
-    done = command(tmp_path, "profile", CNN / "model.pt2", "--json", "a.json", "--trace", "b.json")
+    done = texeltwin("profile", MODEL, "--json", "a.json", "--trace", "b.json", cwd=tmp_path)
     result, trace = (json.loads((tmp_path / name).read_text()) for name in ("a.json", "b.json"))
     assert done.returncode == 0
     assert result["devices"][0] in done.stdout

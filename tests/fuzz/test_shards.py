@@ -12,7 +12,7 @@ import texeltwin as tt
 from texeltwin.backends.reference import ReferenceBackend, ReferenceProgram
 from texeltwin.fuzz.campaign import fingerprint
 
-CASE = Path(__file__).parent / "cases/format-version-1.case"
+CASE = Path(__file__).parents[1] / "cases/format-version-1.case"
 SMALL = ["--seed=1", "--examples=6", "--sizes=small", "--ops=neg", "--shrink-seconds=0"]
 
 
@@ -143,7 +143,9 @@ class Careful(ReferenceBackend):
 
 
 def test_a_fault_of_the_device_is_shown_once_across_workers_and_shards(monkeypatch, capsys):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join(map(str, Path(__file__).parents[:2])), prepend=os.pathsep
+    )
     note = "The device has a fault: its stores are wrong"
     for number in (1, 2):
         assert shard(number, number, f"--backend={__name__}:Careful", f"-n{number}") == 0

@@ -28,7 +28,7 @@ from texeltwin.fuzz.generate.cases import draw_case
 from texeltwin.fuzz.generate.seeded import Drawer
 from texeltwin.reference import Graph, Input, Layout, Node
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 X = np.array([1, np.nan], np.float32)
 
 
