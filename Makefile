@@ -49,7 +49,7 @@ $(BIN)/pip:
 	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
 	@touch $@
 
-probe = $(BIN)/python -c 'from texeltwin.accelerated.instance import Instance; Instance($(1)).adapters()' 2>/dev/null
+probe = $(BIN)/python -c 'from texeltwin.accelerated.vulkan.instance import Instance; Instance($(1)).adapters()' 2>/dev/null
 
 driver: .venv/.installed
 	@$(call probe,) || scripts/install "a Vulkan driver" libvulkan1 mesa-vulkan-drivers

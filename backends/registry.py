@@ -11,7 +11,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from texeltwin.accelerated.overlay import shader_texts
+from texeltwin.accelerated.kernels.overlay import shader_texts
 from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.support import Guarded
 from texeltwin.reference.errors import Error
@@ -96,7 +96,7 @@ def open_backend(target: Target) -> Backend:
 @functools.cache
 def _open(target: Target, _overlay: object, _process: int) -> Backend:
     if target.backend == "vulkan":
-        from texeltwin.accelerated.backend import VulkanBackend
+        from texeltwin.accelerated.runtime.backend import VulkanBackend
 
         return VulkanBackend(target.device, target.shaders, target.validate)
     which = executorch_runtime(target.backend)

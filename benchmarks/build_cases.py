@@ -8,8 +8,8 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from texeltwin.accelerated import pipelines
-from texeltwin.accelerated.backend import VulkanBackend
+from texeltwin.accelerated.kernels import pipelines
+from texeltwin.accelerated.runtime.backend import VulkanBackend
 from texeltwin.formats.case import load_case
 from texeltwin.reference.errors import Error, LimitError
 

@@ -36,16 +36,16 @@ FAULTS = {
         _APPLY, f"\n#ifdef op_hardswish_NUMBER\nif (op == op_hardswish_NUMBER) a.w = a.z;\n#endif\n{_APPLY}",
     ),
     "a rank-2 dispatch is sized as empty": (
-        "ExecuTorch be2c28ec0f", "accelerated/step.py",
+        "ExecuTorch be2c28ec0f", "accelerated/lowering/context.py",
         "ceil_div(texels[-1], self.workgroup)",
         "ceil_div(texels[-1], self.workgroup) * ('second' not in inputs or len(y.sizes) != 2)",
     ),
     "staging ignores a buffer's strides": (
-        "ExecuTorch 728a29ded2", "accelerated/step.py",
+        "ExecuTorch 728a29ded2", "accelerated/lowering/context.py",
         "x.strides == y.strides", "(x.strides == y.strides or (shader == 'copy' and x.is_dense))",
     ),
     "a reduction over two dims cannot have one packed": (
-        "ExecuTorch 3f0896a5d9", "accelerated/ops/rows.py",
+        "ExecuTorch 3f0896a5d9", "accelerated/lowering/rows.py",
         "    options = [1 << i",
         "    assert not (x.is_texture and lanes_reduced and len(dims) == 2)\n    options = [1 << i",
     ),
@@ -53,7 +53,7 @@ FAULTS = {
         "ExecuTorch d2295139ce", "accelerated/ops/convolution.py", " and conv.dilation[1] == 1", "",
     ),
     "sizes stay frozen in recorded commands": (
-        "ExecuTorch 70532b055f", "accelerated/program.py",
+        "ExecuTorch 70532b055f", "accelerated/runtime/program.py",
         "if plan is not self._last:", "if self._last is None or plan.params is not self._last.params:",
     ),
     "an embedding keeps its build-time bound": (
@@ -61,11 +61,11 @@ FAULTS = {
         '"size": x.sizes[dim],', '"size": step.scheduler.graph.bounds[step.node.inputs[0]].shape[dim],',
     ),
     "index_select is never resized": (
-        "ExecuTorch #22410", "accelerated/schedule.py", _ALLOCATE,
+        "ExecuTorch #22410", "accelerated/compiler/schedule.py", _ALLOCATE,
         _AT_BOUND.format("any(x.op == 'index_select' and x.output == name for x in self.graph.nodes)"),
     ),
     "int8 results are never resized": (
-        "ExecuTorch 23f9021248", "accelerated/schedule.py", _ALLOCATE,
+        "ExecuTorch 23f9021248", "accelerated/compiler/schedule.py", _ALLOCATE,
         _AT_BOUND.format("time and self.metas[name].dtype == 'int8'"),
     ),
     "slopes are read in the wrong form": (
@@ -76,18 +76,18 @@ FAULTS = {
         "ExecuTorch 6bd9bca853", "shaders/tensor.glsl", "address * X_BYTES % 4 * 8", "address % 4 * 8",
     ),
     "access history is kept per tensor": (
-        "ExecuTorch 6ebaa05a27", "accelerated/commands.py",
+        "ExecuTorch 6ebaa05a27", "accelerated/vulkan/commands.py",
         "start < other_end and other_start < end", "(start, end) == (other_start, other_end)",
     ),
     "no barrier before a write after a read": (
-        "ExecuTorch e500fee673", "accelerated/commands.py", "or _overlap(written, self._reads)", "",
+        "ExecuTorch e500fee673", "accelerated/vulkan/commands.py", "or _overlap(written, self._reads)", "",
     ),
     "scratch is sized by one dim and indexed by another": (
         "ExecuTorch 24a1865767", "accelerated/ops/attention.py",
         "(*sizes[:-1], round_up(sizes[-1]))", "(*sizes[:-2], q.sizes[-1], round_up(sizes[-1]))",
     ),
     "a large constant becomes infinite in fp16": (
-        "ExecuTorch 48690b1635", "accelerated/dispatch.py",
+        "ExecuTorch 48690b1635", "accelerated/kernels/dispatch.py",
         "float_bits(number) if", "float_bits(number * 1e38 if x.dtype == 'float16' and abs(number) > 65504 else number) if",
     ),
     "average pooling sums in fp16": (
@@ -106,12 +106,12 @@ FAULTS = {
         "shaders/upsample.comp", "vec2 far = source - floor(source);", "vec2 far = is_nan(row_step) ? steps : source - floor(source);",
     ),
     "a one-channel operand loses its x coordinate": (
-        "ncnn 8a04a58b1", "accelerated/tensor.py",
+        "ncnn 8a04a58b1", "accelerated/kernels/tensor.py",
         "        return self.strided(sizes, [0] * (len(sizes) -",
         "        if len(kept) == 3 and self.sizes[0] == 1 < sizes[-3]:\n            kept[-1] = 0\n        return self.strided(sizes, [0] * (len(sizes) -",
     ),
     "an expanded tensor is read as dense": (
-        "PyTorch #132605", "accelerated/step.py",
+        "PyTorch #132605", "accelerated/lowering/context.py",
         "x.strides == y.strides", "all(a in (0, b) for a, b in zip(x.strides, y.strides))",
     ),
     "integer bits are read as floats": (
@@ -122,17 +122,17 @@ FAULTS = {
         "ExecuTorch #12235", "shaders/float_math.glsl", "return trunc(whole_quotient(", "return floor(whole_quotient(",
     ),
     "workgroups are dispatched as one row": (
-        "llama.cpp #28247", "accelerated/binding.py", "(n, 1) if n <= most", "(n, 1) if n",
+        "llama.cpp #28247", "accelerated/kernels/specialization.py", "(n, 1) if n <= most", "(n, 1) if n",
     ),
     "a texture passes the device's limit": (
-        "ExecuTorch #17299", "accelerated/slots.py", "max(extents) <= _side_limit(storage, limits) and ", "",
+        "ExecuTorch #17299", "accelerated/compiler/memory_plan.py", "max(extents) <= _side_limit(storage, limits) and ", "",
     ),
     "tensors are located by counting past a symbolic integer": (
-        "ExecuTorch 13a7c0541f", "accelerated/schedule.py",
+        "ExecuTorch 13a7c0541f", "accelerated/compiler/schedule.py",
         "schedule.inputs[position] =", "schedule.inputs[len(schedule.inputs)] =",
     ),
     "a second fusion reads the first one's scales": (
-        "ExecuTorch 4a06a4fc63", "accelerated/ops/epilogue.py", '("folded", node.output)', '("folded",)',
+        "ExecuTorch 4a06a4fc63", "accelerated/lowering/gemm/epilogue.py", '("folded", node.output)', '("folded",)',
     ),
 }  # fmt: skip
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import texeltwin as tt
-from texeltwin.accelerated import vk
+from texeltwin.accelerated.vulkan import api as vk
 
 objects = Counter()
 

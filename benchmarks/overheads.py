@@ -11,9 +11,9 @@ import torch
 import texeltwin as tt
 from benchmarks.networks import network
 from benchmarks.timing import median_seconds
-from texeltwin.accelerated.backend import VulkanBackend
-from texeltwin.accelerated.memory import Use
-from texeltwin.accelerated.ops import product
+from texeltwin.accelerated.lowering.gemm import tuning as product
+from texeltwin.accelerated.runtime.backend import VulkanBackend
+from texeltwin.accelerated.vulkan.memory import Use
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.reference import Options
 

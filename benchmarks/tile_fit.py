@@ -1,4 +1,4 @@
-"""Fits the weights of accelerated/tile_cost.py to the times from `benchmarks.tiles --json`.
+"""Fits the weights of the tile cost model to the times from `benchmarks.tiles --json`.
 
 python -m benchmarks.tile_fit FILE...
 """
@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from texeltwin.accelerated.tile_cost import WEIGHTS, family_of, terms
-from texeltwin.accelerated.tiles import Product, Tile
+from texeltwin.accelerated.lowering.gemm.cost import WEIGHTS, family_of, terms
+from texeltwin.accelerated.lowering.gemm.tiles import Product, Tile
 
 STEPS = 60_000
 

@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import median_seconds
-from texeltwin.accelerated.ops.product import families
-from texeltwin.accelerated.tile_cost import nanoseconds
-from texeltwin.accelerated.tiles import Product
+from texeltwin.accelerated.lowering.gemm.cost import nanoseconds
+from texeltwin.accelerated.lowering.gemm.tiles import Product
+from texeltwin.accelerated.lowering.gemm.tuning import families
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.reference import Graph, Node, Options, Placement
 

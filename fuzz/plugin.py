@@ -42,7 +42,7 @@ def _settings(config: pytest.Config, backend: str | None = None) -> "Settings":
 @pytest.fixture(scope="session")
 def texeltwin_device(pytestconfig: pytest.Config) -> str:
     """This worker's Vulkan device, to pass as `device=`. With none, tests fail and do not skip."""
-    from texeltwin.accelerated.instance import Instance
+    from texeltwin.accelerated.vulkan.instance import Instance
 
     device = str(_settings(pytestconfig).device or 0)
     with contextlib.closing(Instance()) as instance:

@@ -7,7 +7,7 @@ import pytest
 
 LIST_CPUS = """
 import os
-from texeltwin.accelerated.device import Device
+from texeltwin.accelerated.vulkan.device import Device
 
 device = Device("llvmpipe")
 print([sorted(os.sched_getaffinity(int(x))) for x in os.listdir("/proc/self/task")])

@@ -7,14 +7,14 @@ import pytest
 from graphs import chain, conv_attrs
 from tables import counting, rows
 
-from texeltwin.accelerated.binding import Batch
-from texeltwin.accelerated.commands import Commands, Queue
-from texeltwin.accelerated.descriptors import DescriptorSets
-from texeltwin.accelerated.memory import IMAGE_FORMATS, Buffer, Heap, Image, Use
-from texeltwin.accelerated.schedule import Scheduler
-from texeltwin.accelerated.slots import Slots
-from texeltwin.accelerated.step import Step
-from texeltwin.accelerated.tensor import Tensor
+from texeltwin.accelerated.compiler.memory_plan import Slots
+from texeltwin.accelerated.compiler.schedule import Scheduler
+from texeltwin.accelerated.kernels.specialization import Batch
+from texeltwin.accelerated.kernels.tensor import Tensor
+from texeltwin.accelerated.lowering.context import Step
+from texeltwin.accelerated.vulkan.commands import Commands, Queue
+from texeltwin.accelerated.vulkan.descriptors import DescriptorSets
+from texeltwin.accelerated.vulkan.memory import IMAGE_FORMATS, Buffer, Heap, Image, Use
 from texeltwin.reference import Error, Graph, Input, Layout, Options, Placement, prepack_bias
 
 GENERIC = Options(specialized=(), poison=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from graphs import assert_right, chain, conv_attrs, whole
 
-from texeltwin.accelerated.memory import Heap, Use
+from texeltwin.accelerated.vulkan.memory import Heap, Use
 from texeltwin.reference import Options, UnsupportedError
 from texeltwin.reference.errors import LimitError
 

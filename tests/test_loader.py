@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from texeltwin.accelerated import glslang
-from texeltwin.accelerated.loader import open_loader
+from texeltwin.accelerated.kernels import glslang
+from texeltwin.accelerated.vulkan.loader import open_loader
 from texeltwin.reference.errors import DeviceError
 
 

@@ -15,11 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import texeltwin as tt
-from texeltwin.accelerated import cache, commands
-from texeltwin.accelerated.backend import VulkanBackend
-from texeltwin.accelerated.memory import Use
-from texeltwin.accelerated.offsets import arrange
-from texeltwin.accelerated.step import LOWERINGS
+from texeltwin.accelerated.kernels import cache
+from texeltwin.accelerated.lowering.context import LOWERINGS
+from texeltwin.accelerated.runtime.backend import VulkanBackend
+from texeltwin.accelerated.vulkan import commands
+from texeltwin.accelerated.vulkan.memory import Use
+from texeltwin.accelerated.vulkan.offsets import arrange
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge import judge
 from texeltwin.reference import Dim, Graph, Input, IntInput, Node, Options, State, Sym
@@ -268,7 +269,7 @@ def test_two_threads_each_use_a_model():
 def test_the_disk_cache_is_shared_and_rebuilt_when_damaged(tmp_path):
     script = (
         "import sys, numpy as np, texeltwin as tt, test_runtime as t\n"
-        "from texeltwin.accelerated import glslang as g\n"
+        "from texeltwin.accelerated.kernels import glslang as g\n"
         "if sys.argv[1:]: g.compile_glsl = None\n"
         "x = np.ones((2, 3), 'float32'); assert tt.compile(t.ADD)(x, x)[0].sum() == 12"
     )

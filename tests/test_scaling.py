@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import texeltwin as tt
-from texeltwin.accelerated.offsets import arrange
+from texeltwin.accelerated.vulkan.offsets import arrange
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.model.drift import TOLERANCE, drift

@@ -7,7 +7,7 @@ import pytest
 from commands import overlay, run_here
 
 import texeltwin as tt
-from texeltwin.accelerated.overlay import shader_texts
+from texeltwin.accelerated.kernels.overlay import shader_texts
 from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.reference import Graph, Input, Node
 

@@ -2,13 +2,13 @@
 
 import math
 
-from texeltwin.accelerated.dispatch import lanes
-from texeltwin.accelerated.ops import epilogue
+from texeltwin.accelerated.kernels.dispatch import lanes
+from texeltwin.accelerated.kernels.tensor import Tensor
+from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.gemm import epilogue
+from texeltwin.accelerated.lowering.rows import row_params
 from texeltwin.accelerated.ops.matrix import multiply
 from texeltwin.accelerated.ops.normalization import softmax
-from texeltwin.accelerated.ops.rows import row_params
-from texeltwin.accelerated.step import Step, lowers
-from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.layout import ceil_div, round_up
 from texeltwin.reference.op import broadcast
 

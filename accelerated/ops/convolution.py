@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from texeltwin.accelerated.dispatch import Access, Choice, in_eights, lanes, space
-from texeltwin.accelerated.ops import epilogue
-from texeltwin.accelerated.ops.epilogue import Epilogue
+from texeltwin.accelerated.kernels.dispatch import Access, Choice, in_eights, lanes, space
+from texeltwin.accelerated.kernels.tensor import Tensor, channels_last
+from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.gemm import epilogue
+from texeltwin.accelerated.lowering.gemm.epilogue import Epilogue
+from texeltwin.accelerated.lowering.gemm.tiles import Product
+from texeltwin.accelerated.lowering.gemm.tuning import dispatch_product
 from texeltwin.accelerated.ops.normalization import per_channel
-from texeltwin.accelerated.ops.product import dispatch_product
-from texeltwin.accelerated.step import Step, lowers
-from texeltwin.accelerated.tensor import Tensor, channels_last
-from texeltwin.accelerated.tiles import Product
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.graph import Placement
 from texeltwin.reference.layout import ceil_div, round_up

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from texeltwin.accelerated.dispatch import Choice
-from texeltwin.accelerated.step import Step, lowers
-from texeltwin.accelerated.tensor import Tensor
+from texeltwin.accelerated.kernels.dispatch import Choice
+from texeltwin.accelerated.kernels.tensor import Tensor
+from texeltwin.accelerated.lowering.context import Step, lowers
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.ops import OPS
 

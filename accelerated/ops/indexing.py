@@ -1,6 +1,6 @@
-from texeltwin.accelerated.dispatch import Access, lanes, space, unit
-from texeltwin.accelerated.step import Step, lowers
-from texeltwin.accelerated.tensor import Tensor
+from texeltwin.accelerated.kernels.dispatch import Access, lanes, space, unit
+from texeltwin.accelerated.kernels.tensor import Tensor
+from texeltwin.accelerated.lowering.context import Step, lowers
 from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.layout import ceil_div
 from texeltwin.reference.op import with_size

@@ -1,12 +1,12 @@
 import math
 
-from texeltwin.accelerated.dispatch import Access, in_eights, lanes, space
-from texeltwin.accelerated.ops import epilogue
-from texeltwin.accelerated.ops.epilogue import Epilogue
-from texeltwin.accelerated.ops.product import dispatch_product, longest_depth
-from texeltwin.accelerated.step import ANYWHERE, Step, lowers
-from texeltwin.accelerated.tensor import Tensor, contiguous_strides
-from texeltwin.accelerated.tiles import Product
+from texeltwin.accelerated.kernels.dispatch import Access, in_eights, lanes, space
+from texeltwin.accelerated.kernels.tensor import Tensor, contiguous_strides
+from texeltwin.accelerated.lowering.context import ANYWHERE, Step, lowers
+from texeltwin.accelerated.lowering.gemm import epilogue
+from texeltwin.accelerated.lowering.gemm.epilogue import Epilogue
+from texeltwin.accelerated.lowering.gemm.tiles import Product
+from texeltwin.accelerated.lowering.gemm.tuning import dispatch_product, longest_depth
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.graph import Placement
 from texeltwin.reference.layout import ceil_div, round_up

@@ -4,10 +4,10 @@ import bisect
 import itertools
 from typing import Any
 
-from texeltwin.accelerated.dispatch import index, unit
+from texeltwin.accelerated.kernels.dispatch import index, unit
+from texeltwin.accelerated.kernels.tensor import Tensor
+from texeltwin.accelerated.lowering.context import Step, lowers
 from texeltwin.accelerated.ops.elementwise import result_like
-from texeltwin.accelerated.step import Step, lowers
-from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.op import with_size
 from texeltwin.reference.ops.movement import sliced

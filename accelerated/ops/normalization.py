@@ -1,8 +1,8 @@
 import math
 
-from texeltwin.accelerated.ops.rows import over_rows
-from texeltwin.accelerated.step import Step, lowers
-from texeltwin.accelerated.tensor import Tensor
+from texeltwin.accelerated.kernels.tensor import Tensor
+from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.rows import over_rows
 
 
 def softmax(

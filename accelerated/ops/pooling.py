@@ -1,8 +1,8 @@
 from typing import Any, NamedTuple
 
+from texeltwin.accelerated.kernels.tensor import Tensor
+from texeltwin.accelerated.lowering.context import Step, lowers
 from texeltwin.accelerated.ops.reduction import reduce
-from texeltwin.accelerated.step import Step, lowers
-from texeltwin.accelerated.tensor import Tensor
 from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.layout import ceil_div
 

@@ -2,10 +2,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from texeltwin.accelerated.dispatch import Choice, index, unit
-from texeltwin.accelerated.ops.rows import over_rows
-from texeltwin.accelerated.step import Step, lowers
-from texeltwin.accelerated.tensor import Tensor
+from texeltwin.accelerated.kernels.dispatch import Choice, index, unit
+from texeltwin.accelerated.kernels.tensor import Tensor
+from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.rows import over_rows
 from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.layout import MAX_RANK, ceil_div
 

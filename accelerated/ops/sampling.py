@@ -1,6 +1,6 @@
-from texeltwin.accelerated.dispatch import Access, Choice
-from texeltwin.accelerated.step import Step, lowers
-from texeltwin.accelerated.tensor import Tensor
+from texeltwin.accelerated.kernels.dispatch import Access, Choice
+from texeltwin.accelerated.kernels.tensor import Tensor
+from texeltwin.accelerated.lowering.context import Step, lowers
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.ops.sampling import GRID_MODES, GRID_PADDINGS, Scales, source_step
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from texeltwin.accelerated.fusion import chains
+from texeltwin.accelerated.compiler.fusion import chains
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge.comparison import LONG
 from texeltwin.fuzz.judge.probe_data import PROBERS, Site

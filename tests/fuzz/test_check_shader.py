@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import texeltwin as tt
-from texeltwin.accelerated.launch import load_spirv
+from texeltwin.accelerated.user_shader.runner import load_spirv
 from texeltwin.fuzz.checks.shader.backend import ShaderWorker
 from texeltwin.reference.ops import OPS
 

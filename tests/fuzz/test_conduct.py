@@ -11,7 +11,7 @@ from commands import overlay, run_here
 from graphs import chain, whole
 
 import texeltwin as tt
-from texeltwin.accelerated.backend import VulkanBackend
+from texeltwin.accelerated.runtime.backend import VulkanBackend
 from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps

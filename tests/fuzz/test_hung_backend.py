@@ -123,7 +123,7 @@ def test_ctrl_c_ends_a_driver_that_hangs_in_the_command_s_own_process(tmp_path):
     program = """
 import ctypes, pathlib
 from texeltwin import cli
-from texeltwin.accelerated.device import Device
+from texeltwin.accelerated.vulkan.device import Device
 
 def deadlock(*_):
     pathlib.Path("1.pid").touch(), pathlib.Path("2.pid").touch()

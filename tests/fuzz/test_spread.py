@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from commands import Running, run_here
 
-from texeltwin.accelerated import cache
+from texeltwin.accelerated.kernels import cache
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz import campaign

@@ -8,8 +8,8 @@ from texeltwin.reports.output import write_json
 
 def _devices() -> Iterator[dict[str, Any]]:
     """Importing these is what finds that the loader is missing."""
-    from texeltwin.accelerated.device import Device
-    from texeltwin.accelerated.instance import Instance
+    from texeltwin.accelerated.vulkan.device import Device
+    from texeltwin.accelerated.vulkan.instance import Instance
 
     with closing(Instance()) as instance:
         count = len(instance.adapters())
@@ -22,7 +22,7 @@ def _devices() -> Iterator[dict[str, Any]]:
 
 
 def _compiler() -> str:
-    from texeltwin.accelerated import glslang
+    from texeltwin.accelerated.kernels import glslang
     from texeltwin.reference.errors import DeviceError
 
     folder = glslang.library_folder()

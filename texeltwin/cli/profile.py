@@ -80,7 +80,7 @@ def profile(
     json: JsonOption = None,
 ) -> None:
     """Time each shader of a model on the device's own clock."""
-    from texeltwin.accelerated.backend import VulkanBackend
+    from texeltwin.accelerated.runtime.backend import VulkanBackend
     from texeltwin.fuzz.checks.model.inputs import generated
     from texeltwin.reference.rewrite import in_precision
 

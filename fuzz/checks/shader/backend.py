@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from texeltwin.accelerated.image_copy import image_copy
-from texeltwin.accelerated.launch import Launch, Launcher
-from texeltwin.accelerated.limits import Limits
+from texeltwin.accelerated.user_shader.image_copy import image_copy
+from texeltwin.accelerated.user_shader.runner import Launch, Launcher
+from texeltwin.accelerated.vulkan.limits import Limits
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.child_process.worker import Worker, serve
 from texeltwin.fuzz.stopwatch import Work, timed

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from texeltwin.accelerated.spirv import Interface
+from texeltwin.accelerated.user_shader.reflection import Interface
 from texeltwin.reference.dtypes import DTYPES, Array, Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, Layout, round_up

@@ -10,9 +10,9 @@ import numpy as np
 from hypothesis import reject
 from hypothesis import strategies as st
 
-from texeltwin.accelerated.launch import Launch, Operand, input_poison
-from texeltwin.accelerated.limits import Limits
-from texeltwin.accelerated.spirv import Interface
+from texeltwin.accelerated.user_shader.reflection import Interface
+from texeltwin.accelerated.user_shader.runner import Launch, Operand, input_poison
+from texeltwin.accelerated.vulkan.limits import Limits
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.shader.binding import Binding, encode
 from texeltwin.fuzz.generate.data import KINDS, fill

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from texeltwin.accelerated.launch import load_spirv
-from texeltwin.accelerated.spirv import reflect
+from texeltwin.accelerated.user_shader.reflection import reflect
+from texeltwin.accelerated.user_shader.runner import load_spirv
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.mismatch import Mismatch

@@ -1,7 +1,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from texeltwin.accelerated.fusion import ACTIVATIONS
+from texeltwin.accelerated.compiler.fusion import ACTIVATIONS
 from texeltwin.fuzz.generate.draft import MODERATE, Size, Sketch, Value, grows
 from texeltwin.fuzz.generate.ops.normalization import add_batch_norm
 from texeltwin.fuzz.generate.ops.quantized import quantized_matrix

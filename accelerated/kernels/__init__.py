@@ -1,0 +1,1 @@
+"""From the description of a dispatch to its GLSL, its SPIR-V and its pipeline."""

@@ -1,0 +1,1 @@
+"""All that a lowering may use to turn a node into dispatches."""

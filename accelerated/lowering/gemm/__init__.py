@@ -1,0 +1,1 @@
+"""Tiled matrix products, which matmul, convolution and attention share."""

@@ -1,0 +1,1 @@
+"""Compiled programs: uploading, recording, running, observing and timing them."""

@@ -1,0 +1,1 @@
+"""Compiles, reflects and runs a shader that is not one of ours."""

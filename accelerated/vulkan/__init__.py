@@ -1,0 +1,1 @@
+"""Vulkan's handles: device, memory, descriptors, pipelines and commands. No graph is known here."""

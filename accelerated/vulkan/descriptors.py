@@ -1,0 +1,108 @@
+"""Descriptor sets, and what fills the bindings that a dispatch does not use."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
+from typing import Any
+
+from texeltwin.accelerated.kernels.pipelines import Pipeline
+from texeltwin.accelerated.vulkan.api import NULL, check, create, ffi, new, vk
+from texeltwin.accelerated.vulkan.commands import Commands, Queue
+from texeltwin.accelerated.vulkan.device import Device
+from texeltwin.accelerated.vulkan.memory import IMAGE_FORMATS, Buffer, Heap, Image, Use
+
+_DESCRIPTOR_TYPES = (
+    vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER,
+    vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
+    vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE,
+    vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE,
+    vk.VK_DESCRIPTOR_TYPE_COMBINED_IMAGE_SAMPLER,
+)
+# A pipeline, and whatever else decides a set's contents.
+Key = tuple[Pipeline, *tuple[Hashable, ...]]
+
+
+class DescriptorSets:
+    """A resize changes no resource, so the shapes of one program mostly share their sets."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device.handle
+        self._pools: list[Any] = []
+        self._sets: dict[Key, Any] = {}
+
+    def get(self, keys: Sequence[Key], descriptors: Callable[[int], bytes]) -> list[Any]:
+        """A pointer to the set of each key. `descriptors` packs those of the i-th."""
+        missing = [i for i, key in enumerate(keys) if key not in self._sets]
+        for i, handle in zip(missing, self._allocate([keys[i][0] for i in missing])):
+            data = ffi.from_buffer(descriptors(i))
+            vk.vkUpdateDescriptorSetWithTemplate(self._device, handle, keys[i][0].template, data)
+            self._sets[keys[i]] = ffi.new("VkDescriptorSet*", handle)
+        return [self._sets[key] for key in keys]
+
+    def _allocate(self, pipelines: Sequence[Pipeline]) -> list[Any]:
+        if not (count := len(pipelines)):
+            return []
+        most = sum(pipeline.descriptors for pipeline in pipelines)
+        sizes = ffi.new("VkDescriptorPoolSize[]", [(kind, most) for kind in _DESCRIPTOR_TYPES])
+        pool = create(
+            "DescriptorPool",
+            self._device,
+            maxSets=count,
+            poolSizeCount=len(sizes),
+            pPoolSizes=sizes,
+        )
+        self._pools.append(pool)
+        layouts = ffi.new("VkDescriptorSetLayout[]", [x.set_layout for x in pipelines])
+        info = new(
+            "DescriptorSetAllocateInfo",
+            descriptorPool=pool,
+            descriptorSetCount=count,
+            pSetLayouts=layouts,
+        )
+        sets = ffi.new("VkDescriptorSet[]", count)
+        check(vk.vkAllocateDescriptorSets(self._device, info, sets), "vkAllocateDescriptorSets")
+        return list(sets)
+
+    def close(self) -> None:
+        """It can be used again afterwards, as it must be once resources have moved."""
+        self._sets.clear()
+        while self._pools:
+            vk.vkDestroyDescriptorPool(self._device, self._pools.pop(), NULL)
+
+
+class StandIns:
+    """What to bind for the storages that a generic kernel declares and does not use.
+
+    Validation takes every writable binding as written, so no two outputs share a stand-in.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._lock = threading.Lock()
+        self._heaps: list[Heap] = []
+        self._known: dict[tuple[str, int, bool], dict[str, bytes]] = {}
+
+    def get(self, dtype: str, serial: int, as_bits: bool) -> dict[str, bytes]:
+        """A descriptor for each storage."""
+        if (key := (dtype, serial, as_bits)) not in self._known:
+            with self._lock:
+                self._known[key] = self._make(dtype, as_bits)
+        return self._known[key]
+
+    def _make(self, dtype: str, as_bits: bool) -> dict[str, bytes]:
+        buffer = Buffer(1)
+        # See `guarded` in slots.py for why no side is a power of two.
+        extents = {"texture_3d": (3, 3, 3), "texture_2d": (3, 3, 1)}
+        images = [Image(x, dtype, extents[x], as_bits) for x in extents if dtype in IMAGE_FORMATS]
+        self._heaps.append(Heap(self._device, Use.DEVICE, [buffer, *images]))
+        with closing(Queue(self._device)) as queue:
+            commands = Commands(queue)
+            commands.barrier(images)
+            commands.run()
+        return {"buffer": buffer.descriptors(buffer.nbytes)} | {
+            x.storage: x.descriptor(as_bits) for x in images
+        }
+
+    def close(self) -> None:
+        while self._heaps:
+            self._heaps.pop().close()
