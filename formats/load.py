@@ -11,7 +11,7 @@ from texeltwin.formats.case import is_case, load_case
 from texeltwin.formats.executorch.program import BLOB_DELEGATES, read_blob, read_program
 from texeltwin.formats.executorch.schemas import PROGRAM, WEIGHTS
 from texeltwin.formats.executorch.segments import Weights
-from texeltwin.formats.pt2 import read_archive
+from texeltwin.formats.pt2.read import read_archive
 from texeltwin.reference.errors import MALFORMED, Error, require
 from texeltwin.reference.graph import Graph
 

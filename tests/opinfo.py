@@ -25,8 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import texeltwin as tt
 from texeltwin.backends.registry import Target, open_backend
-from texeltwin.formats.torch_decompose import needs_functionalizing
-from texeltwin.formats.torch_fx import Converter
+from texeltwin.formats.torch.decompose import needs_functionalizing
+from texeltwin.formats.torch.fx import Converter
 from texeltwin.reference.dtypes import DTYPES, narrow
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.interpreter import Values, estimate, walk

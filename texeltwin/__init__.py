@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from texeltwin.backends.support import Support as Support
     from texeltwin.formats.case import Case as Case
     from texeltwin.formats.load import load as load
-    from texeltwin.formats.torch_export import from_torch as from_torch
+    from texeltwin.formats.torch.export import from_torch as from_torch
     from texeltwin.fuzz.checks.agree import assert_agrees as assert_agrees
     from texeltwin.fuzz.checks.layout import check_layout as check_layout
     from texeltwin.fuzz.checks.mismatch import Mismatch as Mismatch
@@ -47,7 +47,7 @@ _HOMES = {
     "check_layout": "fuzz.checks.layout",
     "check_shader": "fuzz.checks.shader.check",
     "compile": "backends.model",
-    "from_torch": "formats.torch_export",
+    "from_torch": "formats.torch.export",
     "load": "formats.load",
     "whcn": "fuzz.checks.shader.binding",
 }

@@ -14,7 +14,7 @@ import numpy as np
 
 from texeltwin.formats.builder import FOLD_LIMIT, Tensor
 from texeltwin.formats.importer import Importer, choose_method, imported
-from texeltwin.formats.pt2_calls import Calls, Json, dtype_name, name_of, upper_size
+from texeltwin.formats.pt2.calls import Calls, Json, dtype_name, name_of, upper_size
 from texeltwin.formats.unpacking import check_zip
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import Error, UnsupportedError, require

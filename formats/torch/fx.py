@@ -18,8 +18,8 @@ from texeltwin.formats import aten
 from texeltwin.formats.aten.promotion import as_tensor, default_dtype
 from texeltwin.formats.aten.symbolic import item
 from texeltwin.formats.builder import FOLD_LIMIT, Builder, Size, Symbol, Tensor, stand_in
-from texeltwin.formats.torch_decompose import decomposed, functional
-from texeltwin.formats.torch_sizes import Sizes
+from texeltwin.formats.torch.decompose import decomposed, functional
+from texeltwin.formats.torch.sizes import Sizes
 from texeltwin.reference.dtypes import DTYPES, Array
 from texeltwin.reference.errors import UnsupportedError, require
 from texeltwin.reference.graph import Graph

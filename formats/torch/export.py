@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from texeltwin.formats.torch_decompose import needs_functionalizing
-from texeltwin.formats.torch_fx import Converter
+from texeltwin.formats.torch.decompose import needs_functionalizing
+from texeltwin.formats.torch.fx import Converter
 from texeltwin.reference.errors import Error, UnsupportedError
 from texeltwin.reference.graph import Graph
 

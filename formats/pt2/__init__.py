@@ -1,0 +1,1 @@
+"""Graphs from the archives that `torch.export.save` writes."""
