@@ -12,6 +12,8 @@ from texeltwin.reference.ops.pooling import max_pool2d, resized_shape
 
 GRID_MODES = ("bilinear", "nearest", "bicubic")
 GRID_PADDINGS = ("zeros", "border", "reflection")
+# Up to this height plus width of the result, PyTorch takes another kernel on a CPU.
+_SMALL_IMAGE = 128
 Scales = tuple[float | None, ...]
 
 
@@ -22,10 +24,24 @@ def source_step(size: int, count: int, scale: float | None, align_corners: bool 
     return float(np.float32(1 / scale if scale else size / max(count, 1)))
 
 
+def nearest_steps(plane: Shape, size: Shape, scales: Scales) -> list[float]:
+    """For a small result, PyTorch ignores the factor of a dim that stays as it is or doubles."""
+    small = sum(size) <= _SMALL_IMAGE
+    return [
+        source_step(old, new, None if small and new in (old, 2 * old) else scale)
+        for old, new, scale in zip(plane, size, scales)
+    ]
+
+
+def linear_step(size: int, count: int, scale: float | None, align_corners: bool) -> float:
+    """PyTorch copies a dim whose size does not change, whatever its factor."""
+    return source_step(size, count, None if count == size else scale, align_corners)
+
+
 def upsample_nearest2d(x: Array, *, size: Shape, scales: Scales) -> Array:
-    for axis, count, scale in zip((-2, -1), size, scales):
-        step = np.float32(source_step(x.shape[axis], count, scale))
-        x = x.take((np.arange(count, dtype=np.float32) * step).astype(int), axis, mode="clip")
+    for axis, count, step in zip((-2, -1), size, nearest_steps(x.shape[-2:], size, scales)):
+        sources = np.arange(count, dtype=np.float32) * np.float32(step)
+        x = x.take(sources.astype(int), axis, mode="clip")
     return x
 
 
@@ -34,7 +50,7 @@ declare("upsample_nearest2d", NUMBERS, resized_shape, upsample_nearest2d)
 
 def _sources(size: int, count: int, scale: float | None, align_corners: bool) -> Array:
     shift = 0.0 if align_corners else 0.5
-    centres = (np.arange(count) + shift) * source_step(size, count, scale, align_corners) - shift
+    centres = (np.arange(count) + shift) * linear_step(size, count, scale, align_corners) - shift
     return centres.clip(0, size - 1)
 
 

@@ -12,7 +12,8 @@ def upsample(sketch: Sketch, op: str, dtype: str) -> Value:
     size: list[Any] = []
     scales = []
     for own in x.dims[-2:]:
-        scale = sketch.pick((None, 2.0, None, 1.5, 0.7 if min(own) > 1 else None))
+        # The last two may give the same size or twice it, which PyTorch treats apart.
+        scale = sketch.pick((None, 2.0, None, 1.5, 0.7 if min(own) > 1 else None, None, 1.1, 2.1))
         scales.append(scale)
         fixed = sketch.integer(1, min(2 * own[0] + 1, 20))
         size.append(sketch.symbol(tuple(int(n * scale) for n in own)) if scale else fixed)
