@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import texeltwin as tt
-from texeltwin.accelerated.vulkan import api as vk
+from texeltwin.accelerated.vulkan import api
 
 objects = Counter()
 
@@ -44,7 +44,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cycles", type=int, default=5000)
     cycles = parser.parse_args().cycles
-    vk.lib = Counting(vk.lib)  # Before the modules that use it are imported.
+    api.vk = Counting(api.vk)  # Before the modules that use it are imported.
     module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Linear(14, 5), nn.Softmax(1)).eval()
     batch = {0: torch.export.Dim("batch", max=4)}
     graph = tt.from_torch(module, (torch.randn(2, 3, 16, 16),), dynamic_shapes=(batch,))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -30,6 +31,14 @@ class Sharing(NamedTuple):
     error: Array
 
 
+class EpilogueStage(IntEnum):
+    """What backends fuse after a matrix product or a convolution, in the order that it runs."""
+
+    NORM = 1
+    RESIDUAL = 2
+    ACTIVATION = 3
+
+
 @dataclass(frozen=True)
 class Op:
     """Each function takes the operands by position and the attributes by name."""
@@ -50,6 +59,9 @@ class Op:
     sharing: Callable[..., Sharing] | None = None
     # Its float result can jump when an operand moves by the least amount.
     jumps: bool = False
+    # The stages that can be fused after it, and the stage that it can be after another op.
+    epilogue: tuple[EpilogueStage, ...] = ()
+    fuses_as: EpilogueStage | None = None
 
     def estimate(self, dtype: str, /, *operands: Estimate | None, **attrs: Any) -> Estimate:
         value = np.asarray(self.value(*(x and x.value for x in operands), **attrs))

@@ -2,10 +2,8 @@
 
 import threading
 import time
-from contextlib import nullcontext
 from typing import Any
 
-from texeltwin.accelerated.vulkan.affinity import spreading_threads
 from texeltwin.accelerated.vulkan.api import NULL, check, ffi, listed, new, text, vk
 from texeltwin.accelerated.vulkan.instance import Instance, names_array
 from texeltwin.accelerated.vulkan.limits import Limits
@@ -45,8 +43,7 @@ class Device:
         self.instance = Instance(validate)
         try:
             self.adapter = self.instance.choose(wanted)
-            with spreading_threads() if "llvmpipe" in self.adapter.name else nullcontext():
-                self._open()
+            self._open()
         except BaseException:
             self.instance.close()
             raise

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from texeltwin.reference.dtypes import FLOATS, Array, Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.estimate import Estimate, unjudged_where
-from texeltwin.reference.op import Meta, check_rank, common_dtype, declare
+from texeltwin.reference.op import EpilogueStage, Meta, check_rank, common_dtype, declare
 from texeltwin.reference.ops.matrix import product_error
 from texeltwin.reference.ops.movement import pad
 
@@ -152,4 +152,6 @@ def _bound(
     return error
 
 
-declare("convolution", FLOATS, _shape, convolution, _bound, terms=_terms)
+declare(
+    "convolution", FLOATS, _shape, convolution, _bound, terms=_terms, epilogue=(*EpilogueStage,)
+)

@@ -14,7 +14,7 @@ import numpy as np
 from texeltwin.reference.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, Scalar
 from texeltwin.reference.errors import DataError, require
 from texeltwin.reference.estimate import TINY, ULP, Estimate, finite_size, unjudged_where
-from texeltwin.reference.op import Meta, broadcast, common_dtype, declare, distance
+from texeltwin.reference.op import EpilogueStage, Meta, broadcast, common_dtype, declare, distance
 
 Rule = Callable[..., Array]
 # How many operands each of the ops declared by `elementwise` takes.
@@ -25,6 +25,11 @@ TRIG_ERROR = 2.0**-11
 ATAN_ULPS = 4096
 # Up to here a quotient computed in fp32 still rounds to the right whole number.
 EXACT_QUOTIENT = 2.0**20
+ACTIVATIONS = (
+    *("relu", "clamp", "leaky_relu", "sigmoid", "silu"),
+    *("hardswish", "hardsigmoid", "gelu", "gelu_tanh"),
+)
+_FUSES_AS = {"add": EpilogueStage.RESIDUAL, **dict.fromkeys(ACTIVATIONS, EpilogueStage.ACTIVATION)}
 
 
 def _broadcast(*operands: Meta | Scalar) -> tuple[int, ...]:
@@ -79,7 +84,7 @@ def elementwise(
             error = error + np.where(np.isfinite(result), own, 0.0)
         return error if breaks is None else unjudged_where(breaks(*operands), error)
 
-    declare(name, dtypes, shape, value, bound, jumps=jumps)
+    declare(name, dtypes, shape, value, bound, jumps=jumps, fuses_as=_FUSES_AS.get(name))
     ARITIES[name] = arity
 
 

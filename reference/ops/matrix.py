@@ -15,7 +15,15 @@ from texeltwin.reference.estimate import (
     summation_error,
     unjudged_where,
 )
-from texeltwin.reference.op import Meta, broadcast, common_dtype, declare, error_of, fp32
+from texeltwin.reference.op import (
+    EpilogueStage,
+    Meta,
+    broadcast,
+    common_dtype,
+    declare,
+    error_of,
+    fp32,
+)
 
 Product = Callable[[Array, Array], Array]
 # Counting the nonzero terms costs another product, which a short sum does not repay.
@@ -98,5 +106,11 @@ def _matmul_bound(
 
 
 declare(
-    "matmul", NUMBERS, matmul_shape, matmul, _matmul_bound, terms=lambda a, *_, **__: a.shape[-1]
+    "matmul",
+    NUMBERS,
+    matmul_shape,
+    matmul,
+    _matmul_bound,
+    terms=lambda a, *_, **__: a.shape[-1],
+    epilogue=(EpilogueStage.RESIDUAL, EpilogueStage.ACTIVATION),
 )

@@ -7,7 +7,15 @@ import numpy as np
 from texeltwin.reference.dtypes import FLOATS, Array, Shape
 from texeltwin.reference.errors import require
 from texeltwin.reference.estimate import TINY, ULP, Estimate, finite_size, unjudged_where
-from texeltwin.reference.op import Meta, Sharing, common_dtype, declare, error_of, fp32
+from texeltwin.reference.op import (
+    EpilogueStage,
+    Meta,
+    Sharing,
+    common_dtype,
+    declare,
+    error_of,
+    fp32,
+)
 from texeltwin.reference.ops.reduction import (
     deviations,
     length_along,
@@ -246,4 +254,11 @@ def _batch_norm_bound(result: Array, x: Estimate, *vectors: Estimate, eps: float
     return error_of(fp32("add", fp32("mul", x, scale), shift), result)
 
 
-declare("batch_norm", FLOATS, _batch_norm_shape, batch_norm, _batch_norm_bound)
+declare(
+    "batch_norm",
+    FLOATS,
+    _batch_norm_shape,
+    batch_norm,
+    _batch_norm_bound,
+    fuses_as=EpilogueStage.NORM,
+)

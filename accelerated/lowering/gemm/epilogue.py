@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from texeltwin.accelerated.compiler.fusion import ACTIVATIONS
 from texeltwin.accelerated.kernels.dispatch import Choice
 from texeltwin.accelerated.kernels.tensor import Tensor
 from texeltwin.accelerated.lowering.context import Step
 from texeltwin.accelerated.ops.normalization import per_channel
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.graph import Node
+from texeltwin.reference.ops.elementwise import ACTIVATIONS
 
 _ACTIVATIONS = ("none", *ACTIVATIONS)
 

@@ -1,13 +1,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from texeltwin.accelerated.compiler.fusion import ACTIVATIONS
 from texeltwin.fuzz.generate.draft import MODERATE, Size, Sketch, Value, grows
 from texeltwin.fuzz.generate.ops.normalization import add_batch_norm
 from texeltwin.fuzz.generate.ops.quantized import quantized_matrix
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.layout import MAX_RANK
-from texeltwin.reference.ops.elementwise import ARITIES
+from texeltwin.reference.ops.elementwise import ACTIVATIONS, ARITIES
 
 # Each that our twin fuses, and clamp twice, since it has operands.
 _ACTIVATIONS = (*ACTIVATIONS, "clamp")
