@@ -18,8 +18,8 @@ import texeltwin
 
 PACKAGE = Path(texeltwin.__file__).parent
 _APPLY = "if (lane < count) result[lane] = apply(a[lane], b[lane], c[lane]);"
-_ALLOCATE = "name, self.metas[name], place"
-_AT_BOUND = "name, (self.graph.bounds if {} else self.metas)[name], place"
+_ALLOCATE = "meta, order = self.metas[name],"
+_AT_BOUND = "meta, order = (self.graph.bounds if {} else self.metas)[name],"
 
 # By name: where it shipped, then triples of a file, a piece of it, and what to put in its place.
 FAULTS = {
@@ -36,12 +36,12 @@ FAULTS = {
         _APPLY, f"\n#ifdef op_hardswish_NUMBER\nif (op == op_hardswish_NUMBER) a.w = a.z;\n#endif\n{_APPLY}",
     ),
     "a rank-2 dispatch is sized as empty": (
-        "ExecuTorch be2c28ec0f", "accelerated/lowering/context.py",
-        "ceil_div(texels[-1], self.workgroup)",
-        "ceil_div(texels[-1], self.workgroup) * ('second' not in inputs or len(y.sizes) != 2)",
+        "ExecuTorch be2c28ec0f", "accelerated/lowering/each.py",
+        "ceil_div(texels.total, ctx.workgroup)",
+        "ceil_div(texels.total, ctx.workgroup) * ('second' not in inputs or len(y.sizes) != 2)",
     ),
     "staging ignores a buffer's strides": (
-        "ExecuTorch 728a29ded2", "accelerated/lowering/context.py",
+        "ExecuTorch 728a29ded2", "accelerated/lowering/each.py",
         "x.strides == y.strides", "(x.strides == y.strides or (shader == 'copy' and x.is_dense))",
     ),
     "a reduction over two dims cannot have one packed": (
@@ -53,12 +53,12 @@ FAULTS = {
         "ExecuTorch d2295139ce", "accelerated/ops/convolution.py", " and conv.dilation[1] == 1", "",
     ),
     "sizes stay frozen in recorded commands": (
-        "ExecuTorch 70532b055f", "accelerated/runtime/program.py",
-        "if plan is not self._last:", "if self._last is None or plan.params is not self._last.params:",
+        "ExecuTorch 70532b055f", "accelerated/runtime/plans.py",
+        "if plan is not self.loaded:", "if self.loaded is None or plan.params is not self.loaded.params:",
     ),
     "an embedding keeps its build-time bound": (
         "ExecuTorch d7cc5d720d", "accelerated/ops/indexing.py",
-        '"size": x.sizes[dim],', '"size": step.scheduler.graph.bounds[step.node.inputs[0]].shape[dim],',
+        '"size": x.sizes[dim],', '"size": ctx._compiler.graph.bounds[ctx.node.inputs[0]].shape[dim],',
     ),
     "index_select is never resized": (
         "ExecuTorch #22410", "accelerated/compiler/schedule.py", _ALLOCATE,
@@ -73,7 +73,7 @@ FAULTS = {
         _APPLY, f"\n#ifdef op_leaky_relu_NUMBER\nif (op == op_leaky_relu_NUMBER) b = b.xxxx;\n#endif\n{_APPLY}",
     ),
     "fp16 is wrong without 16-bit storage": (
-        "ExecuTorch 6bd9bca853", "shaders/tensor.glsl", "address * X_BYTES % 4 * 8", "address % 4 * 8",
+        "ExecuTorch 6bd9bca853", "shaders/tensor.glsl", "(address * X_BYTES & 3) * 8", "(address & 3) * 8",
     ),
     "access history is kept per tensor": (
         "ExecuTorch 6ebaa05a27", "accelerated/vulkan/commands.py",
@@ -111,7 +111,7 @@ FAULTS = {
         "        if len(kept) == 3 and self.sizes[0] == 1 < sizes[-3]:\n            kept[-1] = 0\n        return self.strided(sizes, [0] * (len(sizes) -",
     ),
     "an expanded tensor is read as dense": (
-        "PyTorch #132605", "accelerated/lowering/context.py",
+        "PyTorch #132605", "accelerated/lowering/each.py",
         "x.strides == y.strides", "all(a in (0, b) for a, b in zip(x.strides, y.strides))",
     ),
     "integer bits are read as floats": (
@@ -122,7 +122,7 @@ FAULTS = {
         "ExecuTorch #12235", "shaders/float_math.glsl", "return trunc(whole_quotient(", "return floor(whole_quotient(",
     ),
     "workgroups are dispatched as one row": (
-        "llama.cpp #28247", "accelerated/kernels/specialization.py", "(n, 1) if n <= most", "(n, 1) if n",
+        "llama.cpp #28247", "accelerated/runtime/bind.py", "(n, 1) if n <= most", "(n, 1) if n",
     ),
     "a texture passes the device's limit": (
         "ExecuTorch #17299", "accelerated/compiler/memory_plan.py", "max(extents) <= _side_limit(storage, limits) and ", "",

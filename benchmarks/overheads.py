@@ -11,7 +11,7 @@ import torch
 import texeltwin as tt
 from benchmarks.networks import network
 from benchmarks.timing import median_seconds
-from texeltwin.accelerated.lowering.gemm import tuning as product
+from texeltwin.accelerated.lowering.gemm import tuning
 from texeltwin.accelerated.runtime.backend import VulkanBackend
 from texeltwin.accelerated.vulkan.memory import Use
 from texeltwin.backends.registry import Target, open_backend
@@ -50,11 +50,11 @@ def compiling_and_memory():
         first = seconds(tt.compile, graph)
         # As in a new process, it has no pipelines in memory and has chosen no tiles.
         backend = VulkanBackend()
-        product._best_on_gpu.cache_clear()
+        tuning.best_tile.cache_clear()
         start = time.perf_counter()
         program = backend.compile(graph, Options())
         warm = time.perf_counter() - start
-        ratio = program.slots.heaps[Use.DEVICE].nbytes / program.slots.peak_bytes
+        ratio = program.memory.heaps[Use.DEVICE].nbytes / program.memory.peak_bytes
         print(f"{name}: compiles in {first:.2f} s, then from the disk caches in {warm:.2f} s")
         print(f"{name}: activations take {ratio:.2f} times their peak")
         backend.close()

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from texeltwin.accelerated.lowering.gemm.cost import WEIGHTS, family_of, terms
+from texeltwin.accelerated.lowering.gemm.cost import family_of, terms
 from texeltwin.accelerated.lowering.gemm.tiles import Product, Tile
+from texeltwin.accelerated.lowering.profile import H200_WEIGHTS
 
 STEPS = 60_000
 
@@ -22,13 +23,13 @@ class Times:
         shape = (len(problems), max(len(x["tiles"]) for x in problems))
         self.logs, self.passes = np.full(shape, np.nan), np.ones(shape)
         self.families = np.zeros(shape, int)
-        self.terms = [np.ones((*shape, len(x))) for x in WEIGHTS["direct"]]
+        self.terms = [np.ones((*shape, len(x))) for x in H200_WEIGHTS[0]]
         for i, problem in enumerate(problems):
             product = Product(*problem["product"])
             for j, (fields, seconds) in enumerate(zip(problem["tiles"], problem["seconds"])):
                 tile = Tile(*fields)
                 self.logs[i, j], self.passes[i, j] = np.log(1e9 * seconds), tile.passes(product)
-                self.families[i, j] = list(WEIGHTS).index(family_of(tile))
+                self.families[i, j] = family_of(tile)
                 for array, values in zip(self.terms, terms(tile, product, problem["cores"])):
                     array[i, j] = values
         self.tried = ~np.isnan(self.logs)
@@ -50,7 +51,7 @@ class Times:
 
 def main():
     times = Times([x for path in sys.argv[1:] for x in json.loads(Path(path).read_bytes())])
-    weights = [np.array(group) + 0.01 for group in zip(*WEIGHTS.values())]
+    weights = [np.array(group) + 0.01 for group in zip(*H200_WEIGHTS)]
     rng, (best, lost) = np.random.default_rng(0), times.judge(weights)
     print(
         f"Before: the first choice loses {lost.mean():.1%} on average, and {lost.max():.0%} at most"
@@ -64,9 +65,9 @@ def main():
         if score < best:
             best, lost, weights = score, losses, trial
     print(f"After: {lost.mean():.1%} and {lost.max():.0%}")
-    for name, *groups in zip(WEIGHTS, *weights):
+    for groups in zip(*weights):
         rounded = tuple(tuple(float(f"{round(x, 3):.2g}") for x in group) for group in groups)
-        print(f'"{name}": {rounded},')
+        print(f"{rounded},")
 
 
 if __name__ == "__main__":

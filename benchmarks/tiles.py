@@ -19,7 +19,8 @@ import numpy as np
 from benchmarks.timing import median_seconds
 from texeltwin.accelerated.lowering.gemm.cost import nanoseconds
 from texeltwin.accelerated.lowering.gemm.tiles import Product
-from texeltwin.accelerated.lowering.gemm.tuning import families
+from texeltwin.accelerated.lowering.gemm.tuning import Budget, families
+from texeltwin.accelerated.lowering.profile import H200_WEIGHTS
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.reference import Graph, Node, Options, Placement
 
@@ -76,10 +77,15 @@ def candidates(product, dtype, count):
     """(variant, tile) for each family's likely tiles, and for others to keep the model honest."""
     device = open_backend(Target()).device
     limits = device.limits
-    kinds = families(limits, limits.invocations, device.subgroup_size, dtype == "float16", True)
+    side = limits.cooperative if dtype == "float16" else 0
+    kinds = families(
+        Budget(limits.invocations, limits.shared_bytes, device.subgroup_size, side, True)
+    )
     for number, family in enumerate(kinds):
         small = [i for i, tile in enumerate(family) if tile.rows * tile.columns <= 16]
-        ranked = sorted(small, key=lambda i: nanoseconds(family[i], product, limits.cores))
+        ranked = sorted(
+            small, key=lambda i: nanoseconds(family[i], product, limits.cores, H200_WEIGHTS)
+        )
         share = count // (1 if number == len(kinds) - 1 else 3 if dtype == "float32" else 10)
         for i in ranked[: share // 2] + random.sample(ranked[share // 2 : 3 * share], share // 2):
             # A variant's digits are the choices that a lowering makes: tuned or not comes first.

@@ -17,6 +17,7 @@ from texeltwin.reference.inputs import Input, IntInput, check_sizes
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import INTEGER_OPS, OPS
+from texeltwin.reference.ops.symbolic import item
 
 # Shaders address elements with 32-bit integers.
 MAX_NUMEL = 2**30
@@ -47,12 +48,17 @@ class Node:
     @cached_property
     def symbols(self) -> tuple[str, ...]:
         items = (x for a in self.attrs.values() for x in (a if isinstance(a, tuple) else [a]))
-        return tuple(item.name for item in items if isinstance(item, Sym))
+        return tuple(x.name for x in items if isinstance(x, Sym))
 
     @cached_property
     def needs(self) -> tuple[str, ...]:
         """The names of all the values that it depends on."""
         return (*(x for x in self.inputs if isinstance(x, str)), *self.symbols)
+
+    @property
+    def reads_data(self) -> bool:
+        """Whether it takes a symbolic integer from the data of a graph input."""
+        return INTEGER_OPS.get(self.op) is item
 
     @cached_property
     def form(self) -> str:
@@ -68,7 +74,7 @@ class Node:
 
     def infer(self, metas: Metas, data: Mapping[str, Array] = {}) -> Meta | int:
         """What it gives. `data` holds the graph's inputs, for the integers read from them."""
-        known = data if self.op == "item" and self.inputs[0] in data else metas
+        known = data if self.reads_data and self.inputs[0] in data else metas
         operands = [known[x] if isinstance(x, str) else x for x in self.inputs]
         try:
             if self.op in INTEGER_OPS:
@@ -208,7 +214,7 @@ class Graph:
                 raise Error(
                     f"{node.label}: reuses a name, or reads a value that is not yet defined"
                 )
-            if node.op == "item" and node.inputs[0] not in inputs:
+            if node.reads_data and node.inputs[0] not in inputs:
                 raise UnsupportedError(f"{node.label}: an integer can be read only from an input")
             known.add(node.output)
         require(known.issuperset(self.results), "an output is not defined")

@@ -1,3 +1,5 @@
+// y[i] = start + i * increment.
+
 #include "each.glsl"
 
 y_Texel compute(Index index, int count) {

@@ -1,3 +1,5 @@
+// Batch norm with stored statistics, where it is not fused into a convolution.
+
 #include "each.glsl"
 #include "math.glsl"
 

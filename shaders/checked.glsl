@@ -1,5 +1,5 @@
-// The end of every shader in a poisoned build. It reports what may give the right answer on this
-// device and fail on another, as a read outside a tensor can even if its value is dropped.
+// The end of every shader in a campaign's checked build. It reports hazards: mistakes that may give
+// the right answer on this device and fail on another, such as an unused read outside a tensor.
 // The host adds the calls of the `watch_` functions to the compiled shader (instrument.py).
 
 layout(binding = STRAY_BINDING, std430) buffer Hazards { int hazards; };
@@ -17,7 +17,7 @@ int watch_index(const int index, const int length) {
 
 #if WATCHES_RACES
 // The latest access to some of the shared elements. From its high bits down, a record has the rest
-// of the element's number, how many barriers had passed, the invocation, and whether it wrote.
+// of the element's number, how many barriers had passed, the thread, and whether it wrote.
 shared uint shadow[SHADOW_RECORDS];
 uint barriers_passed = 1u;
 

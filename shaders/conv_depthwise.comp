@@ -1,4 +1,4 @@
-// Depthwise convolution with the lanes along the channels. Each invocation computes `tile` outputs
+// Depthwise convolution with the lanes along the channels. Each thread computes `tile` outputs
 // side by side. Above 1 that needs a dilation of 1, and each input is read once for all of them.
 
 #include "epilogue.glsl"
@@ -9,7 +9,7 @@ vec4 weights_at(int column, int row, int channel) {
 }
 
 void main() {
-  int number = invocation_number();
+  int number = thread_number();
   if (number >= space.total) return;
   Index index = locate(space, number);
   index.low.xz *= ivec2(tile, 4);

@@ -1,4 +1,5 @@
-// Each sharer sums one stretch of the row, learns the total before it, and walks it again.
+// Running sums. Each thread sums its chunk of the row, gets the total of the chunks before it, and
+// then goes through its chunk again to store the results.
 
 #define Sum x_Texel
 Sum combine(Sum a, Sum b) { return a + b; }
@@ -18,24 +19,24 @@ Sum last(Sum sums) { return lanes_reduced != 0 ? sums.wwww : sums; }
 
 void main() {
   Index start = row_start();
-  int length = (reduced.total + sharers - 1) / sharers;
-  int first = sharer() * length, end = min(first + length, steps_end());
+  int length = (reduced.total + threads_per_row - 1) / threads_per_row;
+  int first = thread_in_row() * length, end = min(first + length, texels_end());
   Sum before = Sum(0);
-  if (sharers > 1) {
+  if (threads_per_row > 1) {
     Sum own = Sum(0);
-    for (int step = first; step < end; ++step) own += last(running(row_step(start, step)));
-    // Add up the earlier sharers of a band, then the earlier bands of a band of bands, and so on.
+    for (int texel = first; texel < end; ++texel) own += last(running(texel_index(start, texel)));
+    // A scan in bands of eight: the earlier threads of a band, then the earlier bands, and so on.
     int local = int(gl_LocalInvocationID.x);
-    UNROLL for (int band = 1; band < sharers; band *= 8) {
+    UNROLL for (int band = 1; band < threads_per_row; band *= 8) {
       partials[local] = before + own;
       barrier();
-      int last_before = local - (sharer() % band + 1) * sharer_stride();
-      for (int back = 0; back < sharer() / band % 8; ++back) before += partials[last_before - back * band * sharer_stride()];
+      int last_before = local - (thread_in_row() % band + 1) * thread_stride();
+      for (int back = 0; back < thread_in_row() / band % 8; ++back) before += partials[last_before - back * band * thread_stride()];
       barrier();
     }
   }
-  for (int step = first; step < end; ++step) {
-    Index index = row_step(start, step);
+  for (int texel = first; texel < end; ++texel) {
+    Index index = texel_index(start, texel);
     Sum sums = before + running(index);
     y_store(y_address(index), lanes_at(index), sums);
     before = last(sums);

@@ -7,7 +7,7 @@
 y_Texel compute(Index index, int count);
 
 void main() {
-  int number = invocation_number();
+  int number = thread_number();
   if (number >= space.total) return;
   Index index = locate_texel(space, number, lane_axis);
   int count = lanes_within(lane_size, inner(index, lane_axis));

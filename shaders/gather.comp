@@ -1,4 +1,4 @@
-// y = x at the places that `indices` gives, in a dim of `size` whose stride is `jump`.
+// y = x at the places that `indices` gives, in a dim of `size` whose stride is `dim_stride`.
 
 #include "each.glsl"
 #include "status.glsl"
@@ -10,5 +10,5 @@ y_Texel compute(Index index, int count) {
     fail();
     return y_Texel(0);
   }
-  return x_load(x_address(index) + int(place) * jump, count);
+  return x_load(x_address(index) + int(place) * dim_stride, count);
 }

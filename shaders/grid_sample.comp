@@ -1,4 +1,4 @@
-// y = x sampled at the points of `grid`, whose two coordinates lie `grid_jump` addresses apart.
+// y = x sampled at the points of `grid`, whose two coordinates lie `coordinate_stride` addresses apart.
 
 #include "each.glsl"
 
@@ -28,7 +28,7 @@ float cubic(float gap) {
 
 y_Texel compute(Index index, int count) {
   int point = grid_address(index);
-  vec2 pixel = to_pixels(vec2(grid_element(point), grid_element(point + grid_jump)));
+  vec2 pixel = to_pixels(vec2(grid_element(point), grid_element(point + coordinate_stride)));
   int side = mode == mode_bicubic_NUMBER ? 4 : mode == mode_bilinear_NUMBER ? 2 : 1;
   if (side < 4) pixel = folded(pixel);
   vec2 corner = side == 1 ? roundEven(pixel) : floor(pixel) - float(side / 4);

@@ -3,14 +3,16 @@
 //   address   where it is stored: an offset in a buffer, or bit fields for a texture
 //   position  a texel's x, y and z
 //   lane      one of the four elements of a texel
+//   thread    a shader invocation
 
 // Many workgroups are dispatched as several rows, so the last ones may lie past the work.
 int workgroup_number() { return int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x); }
-int invocation_number() { return workgroup_number() * WORKGROUP + int(gl_LocalInvocationID.x); }
+int thread_number() { return workgroup_number() * WORKGROUP + int(gl_LocalInvocationID.x); }
 
-// One digit of this invocation's number in its workgroup.
+// One coordinate of this thread in its workgroup: its local number over `unit`, modulo `base`.
 int digit(int unit, int base) { return int(gl_LocalInvocationID.x / uint(unit) % uint(base)); }
 
+// The inner product. With strides it gives an offset, and with a unit Index one coordinate.
 int inner(Index a, Index b) {
   ivec4 products = a.low * b.low + a.high * b.high;
   return products.x + products.y + products.z + products.w;
@@ -39,7 +41,7 @@ bvec4 lanes_below(int count) { return lessThan(ivec4(0, 1, 2, 3), ivec4(count));
 
 int lane_of(int address) { return address & 3; }
 
-// Actions for the X_AT of tensor.glsl.
+// The actions that X_AT, in tensor.glsl, applies to an item of a buffer.
 #define LOAD(item) value = item
 #define STORE(item) item = value
 

@@ -8,7 +8,7 @@ y_Texel compute(Index index, int count) {
   int row = x_address(index), column = other_address(index);
   T4 sums = T4(0);
   for (int k = 0; k < depth; ++k) {
-    sums += x_load(row + k * x_jump, count) * other_load(column + k * other_jump, count);
+    sums += x_load(row + k * x_k_stride, count) * other_load(column + k * other_k_stride, count);
   }
   return epilogue(sums, index, count);
 }

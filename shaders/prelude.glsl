@@ -1,5 +1,5 @@
 // The start of every shader. The host then adds the parameters, indexing.glsl, and tensor.glsl
-// once for each tensor.
+// once for each tensor. `texeltwin source` prints the whole text that results.
 
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_samplerless_texture_functions : require
@@ -36,26 +36,25 @@ struct Index {
   ivec4 high;
 };
 
-// A box of indices, numbered from 0 to total - 1.
+// A box of indices, numbered from 0 to total - 1. `locate` turns a number into its index.
 struct Space {
   Index divisors;
   Index counts;
-  ivec3 unused;
   int total;
 };
 
-// How a kernel reaches one tensor.
+// How a kernel reads or writes one tensor. The host takes its layout from this definition.
 struct Access {
   Index strides;
-  ivec3 shifts;  // Of a texel's x, y and z in an address.
+  ivec3 shifts;         // With `masks`, the bit fields of a texel's x, y and z in an address.
   int storage;
   ivec3 masks;
-  int offset;
-  int step;      // Between the addresses of the four lanes that are read or written together.
-  int aligned;   // Those four are one texel.
-  int padding;   // Whether unused lanes get poison in place of zero.
-  int last;      // The highest address that may be read, which in a texture is its far corner.
-  ivec2 literal; // The bits of the number that stands in for the tensor.
+  int offset;           // The address of the first element.
+  int lane_stride;      // Between the addresses of the four lanes that are read or written together.
+  int aligned;          // Whether those four are always one texel.
+  int poisons_padding;  // Whether a store fills unused lanes with poison, in place of zero.
+  int last;             // The highest address that may be read, which in a texture is its far corner.
+  ivec2 literal;        // The bits of the number that takes the place of a LITERAL tensor.
 };
 
 #define INFINITY uintBitsToFloat(0x7f800000u)

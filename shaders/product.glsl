@@ -1,15 +1,16 @@
-// A product of a `rows` x depth matrix and a depth x `columns` one, for each of `batches`.
-// The depth is counted in `steps` of four. The including shader defines:
-//   Row row_at(batch, row)        what is the same all along one row of the left matrix, `x`
-//   Step step_at(batch, step)     what is the same for one step in every row, with its `count` of lanes
-//   bool is_inside(Row, Step)     false where the left matrix is zeros that are not stored
-//   int left_address(Row, Step)   of four elements of that row
-//   mat4 right(Step, column)      four vectors of columns, one for each of those elements
-//   uvec4 right_eight(Step, element, column)   if WIDE, the bits of eight columns for one of them
-//   void finish(batch, row, column, vec4 sums)
+// The skeleton of a tiled matrix product: for each of `batches`, a `rows` x K matrix (the tensor x)
+// times a K x `columns` one. K is taken four elements at a time, in `k_steps` steps. A quad is a
+// vector of four columns. The shader that includes this defines:
+//   Row row_at(batch, row)              what the addresses along one row of x have in common
+//   KStep k_step_at(batch, number)      the same for one step of K, with its `count` of lanes
+//   bool is_inside(Row, KStep)          false where x is padding: zeros that are not stored
+//   int left_address(Row, KStep)        the address of those four elements of x
+//   mat4 right(KStep, column)           a quad of the right matrix for each of the four elements
+//   uvec4 right_eight(KStep, element, column)   if WIDE, eight fp16 columns for one of them
+//   void finish(batch, row, column, vec4 sums)  applies the epilogue to a quad, and stores it
 //
-// A small product runs each instruction only a few times, and on its first turn waits for that to
-// come from memory. So less code is faster, and loops that need no unrolling are kept.
+// A small product runs each instruction only a few times, and mostly waits for its code to be
+// fetched. So less code is faster, and a loop is unrolled only where registers depend on it.
 
 // Where this workgroup's part of the result starts.
 struct Block {
@@ -28,7 +29,7 @@ Block own_block() {
 
 bool is_surplus(Block block) { return block.batch >= batches || block.row >= rows; }
 
-// Past an edge, an invocation repeats the last row or columns, and drops what it gets.
+// Past an edge, a thread reads the last row or quad again, and later drops its result.
 int within_rows(int row) { return rows % block_rows == 0 ? row : min(row, rows - 1); }
 int within_columns(int column) { return columns % (4 * block_quads) == 0 ? column : min(column, (columns - 1) & ~3); }
 bool is_past_edge(int row, int column) { return within_rows(row) != row || within_columns(column) != column; }

@@ -1,4 +1,4 @@
-// One invocation for each of `indices`, acting on the element of the buffer y that it points to.
+// One thread for each of `indices`, acting on the element of the buffer y that it points to.
 // With ADD it adds the source's element there. Otherwise it leaves its own place along `axis`,
 // plus one, and the highest wins: scatter_pick.comp then fetches the winners.
 
@@ -27,7 +27,7 @@ void add_to(int address, y_Lane value) {
 #endif
 
 void main() {
-  int number = invocation_number();
+  int number = thread_number();
   if (number >= space.total) return;
   Index index = locate(space, number);
   indices_Lane place = indices_element(indices_address(index));

@@ -1,11 +1,11 @@
-// Brings a product's operands into shared memory, a block at a time. A workgroup's block of the
-// result has block_rows rows and block_quads vectors across, and each pass takes block_steps steps
-// of the depth. Define Staged, the type that holds four elements, `to_staged`, and PAD, which
-// spreads rows over the banks.
+// Stages a product's operands in shared memory, a block at a time. A workgroup's block of the result
+// has block_rows rows and block_quads quads, and each pass takes block_k_steps steps of K. Before
+// including this, define Staged (the type that holds four elements), `to_staged`, and PAD (spare
+// vectors after each row, which avoid bank conflicts).
 
 shared Staged staged[SHARED_VECTORS];
 
-int left_slot(int row, int step) { return row * (block_steps + PAD) + step; }
+int left_slot(int row, int k_step) { return row * (block_k_steps + PAD) + k_step; }
 int right_slot(int depth, int quad) { return left_slot(block_rows, 0) + depth * (block_quads + PAD) + quad; }
 
 // An Item is what one load brings: SPAN vectors. Working out addresses takes most of a pass, so
@@ -13,7 +13,7 @@ int right_slot(int depth, int quad) { return left_slot(block_rows, 0) + depth * 
 #if WIDE
 #define Item uvec4
 #define SPAN 2
-Item left_item(Row row, Step step) { return x_eight(left_address(row, step)); }
+Item left_item(Row row, KStep k_step) { return x_eight(left_address(row, k_step)); }
 void put(int slot, Item item) {
   staged[slot] = item.xy;
   staged[slot + 1] = item.zw;
@@ -21,47 +21,47 @@ void put(int slot, Item item) {
 #else
 #define Item Staged
 #define SPAN 1
-Item left_item(Row row, Step step) { return to_staged(x_load(left_address(row, step), step.count)); }
+Item left_item(Row row, KStep k_step) { return to_staged(x_load(left_address(row, k_step), k_step.count)); }
 void put(int slot, Item item) { staged[slot] = item; }
 #endif
 
-// An invocation moves one step of several rows of the left operand.
-int left_row(int i) { return digit(block_steps / SPAN, WORKGROUP) + i * (WORKGROUP * SPAN / block_steps); }
-int left_step() { return digit(1, block_steps / SPAN) * SPAN; }
-int left_loads() { return (block_rows * block_steps / SPAN + WORKGROUP - 1) / WORKGROUP; }
-bool has_left(int i) { return block_rows * block_steps / SPAN % WORKGROUP == 0 || left_row(i) < block_rows; }
+// Of the left operand, a thread loads one step of K from several rows.
+int left_row(int i) { return digit(block_k_steps / SPAN, WORKGROUP) + i * (WORKGROUP * SPAN / block_k_steps); }
+int left_k_step() { return digit(1, block_k_steps / SPAN) * SPAN; }
+int left_loads() { return (block_rows * block_k_steps / SPAN + WORKGROUP - 1) / WORKGROUP; }
+bool has_left(int i) { return block_rows * block_k_steps / SPAN % WORKGROUP == 0 || left_row(i) < block_rows; }
 
-// Of the right one it moves one column of items, in several steps: every SPAN-th element of each.
-int right_step(int i) { return digit(block_quads, WORKGROUP) + i * (WORKGROUP / block_quads); }
+// Of the right one, it loads one column of items from several steps: every SPAN-th element of each.
+int right_k_step(int i) { return digit(block_quads, WORKGROUP) + i * (WORKGROUP / block_quads); }
 int right_element(int k) { return digit(block_quads / SPAN, SPAN) + k * SPAN; }
 int right_quad() { return digit(1, block_quads / SPAN) * SPAN; }
-int right_loads() { return (block_quads * block_steps + WORKGROUP - 1) / WORKGROUP; }
-bool has_right(int i) { return block_quads * block_steps % WORKGROUP == 0 || right_step(i) < block_steps; }
+int right_loads() { return (block_quads * block_k_steps + WORKGROUP - 1) / WORKGROUP; }
+bool has_right(int i) { return block_quads * block_k_steps % WORKGROUP == 0 || right_k_step(i) < block_k_steps; }
 
-bool exists(int step) { return steps % block_steps == 0 || step < steps; }
+bool exists(int k_step) { return k_steps % block_k_steps == 0 || k_step < k_steps; }
 
 Row staged_rows[LEFT_LOADS];
 Item next_lefts[LEFT_LOADS];
 Item next_rights[4 * RIGHT_LOADS];
 
-// Nothing here may use what it loads, or it would wait for that before the multiplying starts.
-void fetch(Block block, int first_step) {
-  int number = first_step + left_step(), column = within_columns(block.column + 4 * right_quad()) & -4 * SPAN;
-  Step step = step_at(block.batch, number);
+// Starts the loads for the next pass. Using a result here would stall the multiplying of this pass.
+void fetch(Block block, int first_k_step) {
+  int number = first_k_step + left_k_step(), column = within_columns(block.column + 4 * right_quad()) & -4 * SPAN;
+  KStep k_step = k_step_at(block.batch, number);
   UNROLL for (int i = 0; i < left_loads(); ++i) {
     Item item = Item(0);
-    if (exists(number) && is_inside(staged_rows[i], step)) item = left_item(staged_rows[i], step);
+    if (exists(number) && is_inside(staged_rows[i], k_step)) item = left_item(staged_rows[i], k_step);
     next_lefts[i] = item;
   }
   UNROLL for (int i = 0; i < right_loads(); ++i) {
-    number = first_step + right_step(i);
+    number = first_k_step + right_k_step(i);
     UNROLL for (int k = 0; k < 4 / SPAN; ++k) next_rights[4 * i + k] = Item(0);
     if (has_right(i) && exists(number)) {
-      step = step_at(block.batch, number);
+      k_step = k_step_at(block.batch, number);
 #if WIDE
-      UNROLL for (int k = 0; k < 2; ++k) next_rights[4 * i + k] = right_eight(step, right_element(k), column);
+      UNROLL for (int k = 0; k < 2; ++k) next_rights[4 * i + k] = right_eight(k_step, right_element(k), column);
 #else
-      mat4 values = right(step, column);
+      mat4 values = right(k_step, column);
       UNROLL for (int k = 0; k < 4; ++k) next_rights[4 * i + k] = to_staged(values[k]);
 #endif
     }
@@ -70,11 +70,11 @@ void fetch(Block block, int first_step) {
 
 void stage() {
   UNROLL for (int i = 0; i < left_loads(); ++i) {
-    if (has_left(i)) put(left_slot(left_row(i), left_step()), next_lefts[i]);
+    if (has_left(i)) put(left_slot(left_row(i), left_k_step()), next_lefts[i]);
   }
   UNROLL for (int i = 0; i < right_loads(); ++i) {
     UNROLL for (int k = 0; k < 4 / SPAN; ++k) {
-      if (has_right(i)) put(right_slot(4 * right_step(i) + right_element(k), right_quad()), next_rights[4 * i + k]);
+      if (has_right(i)) put(right_slot(4 * right_k_step(i) + right_element(k), right_quad()), next_rights[4 * i + k]);
     }
   }
 }
@@ -87,13 +87,13 @@ void run_passes(Block block) {
   UNROLL for (int i = 0; i < left_loads(); ++i) {
     staged_rows[i] = row_at(block.batch, within_rows(block.row + (has_left(i) ? left_row(i) : 0)));
   }
-  [[dont_unroll]] for (int first_step = 0;; first_step += block_steps) {
-    if (first_step < steps) fetch(block, first_step);
-    if (first_step > 0) {
+  [[dont_unroll]] for (int first_k_step = 0;; first_k_step += block_k_steps) {
+    if (first_k_step < k_steps) fetch(block, first_k_step);
+    if (first_k_step > 0) {
       multiply();
       barrier();
     }
-    if (first_step >= steps) break;
+    if (first_k_step >= k_steps) break;
     stage();
     barrier();
   }

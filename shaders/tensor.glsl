@@ -167,7 +167,7 @@ void X_store_element(int address, X_Lane value) {
 #ifdef X_Stored
   X_AT(X_STORE, X_lanes, address, X_BYTES)
 #else
-  // Other invocations own the rest of this word.
+  // Other threads own the rest of this word.
   int shift = (address * X_BYTES & 3) * 8;
 #define X_MERGE(item) atomicAnd(item, ~(((1u << 8 * X_BYTES) - 1u) << shift)), atomicOr(item, bits << shift)
   X_AT(X_MERGE, X_words, address / (4 / X_BYTES), 4)
@@ -185,15 +185,15 @@ void X_store(int address, int count, X_Texel texel) {
       X_AT(STORE, X_texels, address >> 2, 4 * X_BYTES)
     } else {
       UNROLL for (int lane = 0; lane < 4; ++lane) {
-        if (lane < count) X_store_element(address + lane * X_access.step, texel[lane]);
+        if (lane < count) X_store_element(address + lane * X_access.lane_stride, texel[lane]);
       }
     }
   }
 #endif
 #if X_IS_FLOAT
-  texel = mix(X_Texel(X_access.padding != 0 ? NAN : 0.0), texel, lanes_below(count));
+  texel = mix(X_Texel(X_access.poisons_padding != 0 ? NAN : 0.0), texel, lanes_below(count));
 #else
-  texel = mix(X_Texel(X_access.padding * 0x55), texel, lanes_below(count));
+  texel = mix(X_Texel(X_access.poisons_padding * 0x55), texel, lanes_below(count));
 #endif
   ivec3 position = X_position(address);
 #ifdef X_TEXTURE_3D_BINDING
@@ -282,13 +282,13 @@ X_Texel X_load(int address, int count) {
     texel = X_texel(address);
   } else {
     UNROLL for (int lane = 0; lane < 4; ++lane) {
-      texel[lane] = X_element(address + min(lane, count - 1) * X_access.step);
+      texel[lane] = X_element(address + min(lane, count - 1) * X_access.lane_stride);
     }
   }
 #else
   // One call serves both cases, since each is inlined with the code for every storage.
   UNROLL for (int lane = 0; lane < (X_access.aligned != 0 ? 1 : count); ++lane) {
-    int at = address + lane * X_access.step;
+    int at = address + lane * X_access.lane_stride;
     X_Texel whole = X_texel(at);
     texel[lane] = whole[lane_of(at)];
     if (X_access.aligned != 0) texel = whole;

@@ -1,3 +1,5 @@
+// y = condition ? chosen : otherwise.
+
 #include "each.glsl"
 
 y_Texel compute(Index index, int count) {

@@ -7,11 +7,13 @@ import pytest
 from graphs import chain, conv_attrs
 from tables import counting, rows
 
-from texeltwin.accelerated.compiler.memory_plan import Slots
+from texeltwin.accelerated.compiler.memory_plan import MemoryPlan
 from texeltwin.accelerated.compiler.schedule import Scheduler
-from texeltwin.accelerated.kernels.specialization import Batch
 from texeltwin.accelerated.kernels.tensor import Tensor
-from texeltwin.accelerated.lowering.context import Step
+from texeltwin.accelerated.lowering.context import Context
+from texeltwin.accelerated.lowering.each import copy
+from texeltwin.accelerated.lowering.profile import profile_of
+from texeltwin.accelerated.runtime.bind import Batch
 from texeltwin.accelerated.vulkan.commands import Commands, Queue
 from texeltwin.accelerated.vulkan.descriptors import DescriptorSets
 from texeltwin.accelerated.vulkan.memory import IMAGE_FORMATS, Buffer, Heap, Image, Use
@@ -73,22 +75,18 @@ class Bench:
 
     def __init__(self, backend, stack):
         self.device, self.binder, self.stack = backend.device, backend.binder(GENERIC), stack
-        slots = Slots(self.device, self.binder.limits, guards=False)
-        self.scheduler = Scheduler(
-            Graph((), (), ()), GENERIC, self.device, self.binder.limits, slots
-        )
+        memory = MemoryPlan(self.device, self.device.limits, guards=False)
+        self.scheduler = Scheduler(Graph((), (), ()), GENERIC, profile_of(self.device), memory)
         self.queue = self.keep(Queue(self.device))
 
     def keep(self, thing):
         return self.stack.enter_context(closing(thing))
 
     def transfer(self, tensor, array=None):
-        staging, step = (
-            Tensor.contiguous(Buffer(4 * tensor.numel), "float32", tensor.sizes),
-            Step(self.scheduler, ""),
-        )
-        step.copy(*((tensor, staging) if array is None else (staging, tensor)))
-        batch = Batch(self.binder, step.dispatches)
+        staging = Tensor.contiguous(Buffer(4 * tensor.numel), "float32", tensor.sizes)
+        ctx = Context(self.scheduler, "")
+        copy(ctx, *((tensor, staging) if array is None else (staging, tensor)))
+        batch = Batch(self.binder, ctx.dispatches)
         params = Buffer(batch.params.size)
         self.keep(Heap(self.device, Use.HOST, [params, staging.resource]))
         params.mapped[:] = batch.params

@@ -144,4 +144,4 @@ def test_long_attention_holds_only_a_band_of_its_scores(vulkan):
     x = whole(1, 8, 20_000, 4)
     graph = chain({"x": x}, ("attention", ["x", "x", "x", None], {"scale": 0.5}))
     with closing(vulkan.compile(graph, Options(specialized=()))) as program:
-        assert program.slots.peak_bytes < 2**30  # All the scores would take 12 GB.
+        assert program.memory.peak_bytes < 2**30  # All the scores would take 12 GB.

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import texeltwin as tt
 from texeltwin.accelerated.kernels import cache
-from texeltwin.accelerated.lowering.context import LOWERINGS
+from texeltwin.accelerated.lowering.registry import LOWERINGS
 from texeltwin.accelerated.runtime.backend import VulkanBackend
 from texeltwin.accelerated.vulkan import commands
 from texeltwin.accelerated.vulkan.memory import Use
@@ -202,7 +202,7 @@ def test_a_long_chain_reuses_its_memory(vulkan):
     graph = chain({"x": x}, *(("neg", [f"y{i - 1}" if i else "x"], {}) for i in range(30)))
     with closing(vulkan.compile(graph, Options(specialized=()))) as program:
         np.testing.assert_array_equal(program.run([x])[0], x)
-        assert program.slots.heaps[Use.DEVICE].nbytes == 2 * x.nbytes
+        assert program.memory.heaps[Use.DEVICE].nbytes == 2 * x.nbytes
 
 
 @given(
@@ -251,9 +251,9 @@ def test_closing_releases_everything():
     for program in (closed, left_open):
         assert program.run([x])[0].shape == (1, 6, 4, 4)
     closed.close()
-    assert not closed.slots.heaps
+    assert not closed.memory.heaps
     backend.close()
-    assert not left_open.slots.heaps
+    assert not left_open.memory.heaps
 
 
 def test_two_threads_each_use_a_model():
@@ -339,9 +339,12 @@ def test_a_repeated_block_is_lowered_once_for_a_new_shape(vulkan, monkeypatch):
     graph = replace(
         chain({}, *steps, constants=weights), inputs=(Input("x", "float32", (ROWS, 4)),)
     )
-    lowered, lower = [], LOWERINGS["matmul"]
+    lowered, real = [], LOWERINGS["matmul"]
+    counted = real._replace(
+        lower=lambda ctx, **attrs: lowered.append(ctx) or real.lower(ctx, **attrs)
+    )
     with tt.compile(graph) as model:
-        monkeypatch.setitem(LOWERINGS, "matmul", lambda s, **a: lowered.append(s) or lower(s, **a))
+        monkeypatch.setitem(LOWERINGS, "matmul", counted)
         (got,) = model(x := whole(5, 4))
     np.testing.assert_array_equal(got, np.linalg.multi_dot([x, *weights.values()]))
     assert len(lowered) == 1

@@ -22,8 +22,9 @@ from texeltwin.accelerated.vulkan.memory import (
 from texeltwin.accelerated.vulkan.offsets import Lifetime
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import Error
-from texeltwin.reference.graph import Placement
+from texeltwin.reference.graph import Placement, check_limits
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, Layout
+from texeltwin.reference.op import Meta
 
 _GUARD_BYTES = 64
 _layout = functools.lru_cache(4096)(Layout)
@@ -47,22 +48,29 @@ def _fits_device(storage: str, extents: Shape, limits: Limits) -> bool:
 
 
 def choose_layout(
-    sizes: Shape, dtype: str, place: Placement, order: Shape, limits: Limits
+    sizes: Shape, dtype: str, placement: Placement, order: Shape, limits: Limits
 ) -> Layout:
-    """As `place` says, or in the next storage that can hold the tensor. `order` fills the gaps."""
+    """The layout that `placement` asks for, or else one in the next storage that can hold it.
+
+    The dim order `order` decides whatever `placement` leaves open.
+    """
     fastest = len(sizes) - 1 - order[-1] if order else 0
-    if place.storage in ("texture_2d", "texture_3d") and dtype in IMAGE_FORMATS and len(sizes) <= 4:
-        packed_dim = fastest % 3 if place.packed_dim is None else place.packed_dim
-        extents = _layout(sizes, packed_dim, "texture_3d", place.axis_map).image_extents
-        for storage in (place.storage, "texture_3d")[extents[2] > 1 :]:
+    if (
+        placement.storage in ("texture_2d", "texture_3d")
+        and dtype in IMAGE_FORMATS
+        and len(sizes) <= 4
+    ):
+        packed_dim = fastest % 3 if placement.packed_dim is None else placement.packed_dim
+        extents = _layout(sizes, packed_dim, "texture_3d", placement.axis_map).image_extents
+        for storage in (placement.storage, "texture_3d")[extents[2] > 1 :]:
             if _fits_device(storage, extents, limits):
-                return _layout(sizes, packed_dim, storage, place.axis_map)
-    if place.packed_dim is None:
+                return _layout(sizes, packed_dim, storage, placement.axis_map)
+    if placement.packed_dim is None:
         return _layout(sizes, fastest, "buffer", DEFAULT_AXIS_MAP, order)
-    return _layout(sizes, place.packed_dim, "buffer")
+    return _layout(sizes, placement.packed_dim, "buffer")
 
 
-class Placed(NamedTuple):
+class Stored(NamedTuple):
     """A tensor that fills its resource from the start, so that a layout describes it."""
 
     tensor: Tensor
@@ -77,15 +85,16 @@ class _Slot(NamedTuple):
     capacity: Shape
 
 
-class Slots:
-    """Each key keeps one resource for all shapes, and a smaller tensor is a virtual resize of it.
+class MemoryPlan:
+    """Keeps one resource for each key, at all shapes. A smaller tensor uses a part of it.
 
-    Sizes are first asked for at their bounds. If some later shape needs more room or a longer
-    life, as a slice by a symbolic integer can, `stale` says that memory must be allocated again.
+    The largest shapes are asked for first. If a later shape needs more room or a longer life, as a
+    slice by a symbolic integer can, `stale` says that memory must be allocated again.
+    With `guards`, each resource has room after its tensor, where a stray write will show.
     """
 
     def __init__(self, device: Device, limits: Limits, guards: bool) -> None:
-        self._device, self._limits, self._guards = device, limits, guards
+        self._device, self.limits, self._guards = device, limits, guards
         self._slots: dict[Hashable, _Slot] = {}
         self._mapped: dict[Use, dict[Hashable, Buffer]] = {Use.UPLOAD: {}, Use.HOST: {}}
         self._lifetimes: dict[Resource, Lifetime] = {}
@@ -94,31 +103,31 @@ class Slots:
 
     def _resource(self, storage: str, dtype: str, extents: Shape) -> Resource:
         if storage == "buffer":
-            return Buffer(extents[0] * ITEM_SIZES[dtype] + _GUARD_BYTES * self._guards)
+            return Buffer(extents[0] * ITEM_SIZES[dtype] + (_GUARD_BYTES if self._guards else 0))
         if self._guards:
             limit = _side_limit(storage, self._device.limits)
             sides = [guarded(extent, limit) for extent in extents]
             if addressable(tuple(sides)):
                 extents = (sides[0], sides[1], sides[2] if storage == "texture_3d" else 1)
-        return Image(storage, dtype, extents, self._limits.stores_as_bits(dtype))
+        return Image(storage, dtype, extents, self.limits.stores_as_bits(dtype))
 
-    def lasting(self, sizes: Shape, dtype: str, place: Placement, order: Shape = ()) -> Placed:
-        """A tensor outside the shared memory, for the caller to put in a heap."""
-        layout = choose_layout(sizes, dtype, place, order, self._limits)
+    def persistent(self, sizes: Shape, dtype: str, placement: Placement) -> Stored:
+        """A tensor that lasts between runs. The caller puts its resource in a heap."""
+        layout = choose_layout(sizes, dtype, placement, (), self.limits)
         resource = self._resource(layout.storage, dtype, layout.extents)
-        return Placed(Tensor.of(resource, dtype, layout), layout, resource)
+        return Stored(Tensor.of(resource, dtype, layout), layout, resource)
 
-    def tensor(
-        self, key: Hashable, sizes: Shape, dtype: str, place: Placement, order: Shape
-    ) -> Placed:
-        slot = self._slots.get(key)
+    def transient(self, key: Hashable, meta: Meta, placement: Placement, order: Shape) -> Stored:
+        """A tensor that shares its memory with others, outside the times given to `keep_alive`."""
+        check_limits(meta)
+        (sizes, dtype), slot = meta, self._slots.get(key)
         layout = slot and _resized(slot.layout, sizes, slot.capacity)
         if slot is None or layout is None:
-            layout = choose_layout(sizes, dtype, place, order, self._limits)
+            layout = choose_layout(sizes, dtype, placement, order, self.limits)
             capacity = layout.extents
             if slot and slot.layout.storage == layout.storage:
                 both = tuple(map(max, capacity, slot.capacity))
-                if not layout.is_texture or _fits_device(layout.storage, both, self._limits):
+                if not layout.is_texture or _fits_device(layout.storage, both, self.limits):
                     capacity = both
             resource = self._resource(layout.storage, dtype, capacity)
             if slot and slot.resource in self._lifetimes:
@@ -126,7 +135,7 @@ class Slots:
             self._lifetimes.setdefault(resource, (2**31, -1))
             slot = self._slots[key] = _Slot(resource, layout, capacity)
             self.stale = True
-        return Placed(Tensor.of(slot.resource, dtype, layout), layout, slot.resource)
+        return Stored(Tensor.of(slot.resource, dtype, layout), layout, slot.resource)
 
     def mapped(self, key: Hashable, nbytes: int, use: Use) -> Buffer:
         """A buffer that the host can see."""
@@ -136,31 +145,37 @@ class Slots:
             self.stale = True
         return buffer
 
-    def keep(self, resources: Iterable[Any], step: int) -> None:
-        """Note that these are in use at a step. Any that are not in shared memory are ignored."""
+    def status(self) -> Buffer:
+        """The word in which shaders report bad data."""
+        return self.mapped("status", 4, Use.HOST)
+
+    def keep_alive(self, resources: Iterable[Any], time: int) -> None:
+        """Note that these resources are in use at a time. Only transient ones are affected."""
         for resource in resources:
             life = self._lifetimes.get(resource)
-            if life and not life[0] <= step <= life[1]:
-                self._lifetimes[resource] = (min(life[0], step), max(life[1], step))
+            if life and not life[0] <= time <= life[1]:
+                self._lifetimes[resource] = (min(life[0], time), max(life[1], time))
                 self.stale = True
 
     @property
-    def shared(self) -> Iterable[Resource]:
+    def transients(self) -> Iterable[Resource]:
         return self._lifetimes.keys()
 
     @property
     def peak_bytes(self) -> int:
-        """The most that the tensors in shared memory hold at any one step."""
+        """The most that the transient tensors hold at any one time."""
         changes: Counter[int] = Counter()
         for resource, (first, last) in self._lifetimes.items():
             if first <= last:
                 changes.update({first: resource.nbytes, last + 1: -resource.nbytes})
-        return max(itertools.accumulate(changes[step] for step in sorted(changes)), default=0)
+        return max(itertools.accumulate(changes[time] for time in sorted(changes)), default=0)
 
     def allocate(self) -> None:
-        """Give every slot its memory. Commands recorded before this are void."""
+        """Give every slot its memory. Commands recorded before this become invalid."""
         self.close()
-        self.heaps[Use.DEVICE] = Heap(self._device, Use.DEVICE, list(self.shared), self._lifetimes)
+        self.heaps[Use.DEVICE] = Heap(
+            self._device, Use.DEVICE, list(self.transients), self._lifetimes
+        )
         for use, buffers in self._mapped.items():
             self.heaps[use] = Heap(self._device, use, list(buffers.values()))
             for buffer in buffers.values() if self._guards else ():

@@ -1,45 +1,46 @@
 """Lowers a block that a model repeats only once for each new shape.
 
-Steps with the same ops, attributes and operand strides give the same dispatches, on other memory.
-One pass over all the steps shows which of them follow which. That holds at any other shape where
-the leaders use the same memory as before, and the few values that were alike by chance still are.
+Chains of nodes with the same ops, attributes and operand strides give the same dispatches, on other
+memory. The first such chain is the leader, and the rest are its followers. One full pass finds
+them. At any other shape only the leaders are lowered, provided that they use the same memory as
+before, and that the operands which were alike by chance still are.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from texeltwin.accelerated.compiler.memory_plan import Placed
+from texeltwin.accelerated.compiler.memory_plan import Stored
 from texeltwin.accelerated.kernels.dispatch import Dispatch
 from texeltwin.accelerated.kernels.tensor import Tensor
 from texeltwin.accelerated.vulkan.memory import Image, Resource
 from texeltwin.reference.graph import Graph, Node
 
-# By the value that a step gives: a number for its form, and what it reads besides constants.
+# By a chain's result: a number that alike chains share, and the non-constant values that it reads.
 Forms = Mapping[str, tuple[int, Sequence[str]]]
 
 
 class OutdatedError(Exception):
-    """What was learnt does not hold at this shape."""
+    """Some follower may differ from its leader at this shape."""
 
 
 class Lowered(NamedTuple):
     result: Tensor
-    placed: Placed | None
+    stored: Stored | None
     dispatches: list[Dispatch]
 
 
-# A value at the present shape: its Tensor if it has one, or else its Meta or integer.
+# Gives a value at the present shape: its Tensor if it has one, or else its Meta or integer.
 Known = Callable[[str], Any]
 Pass = Callable[[str, Callable[[], Lowered], Known], Lowered]
 
 
 class _Footprint(NamedTuple):
-    """The memory of a step's result, and of each of its dispatches."""
+    """The memory of a chain's result, and of each of its dispatches."""
 
     result: Resource | None
     dispatches: list[tuple[Resource | None, ...]]
-    reports: bool
+    can_fail: bool
 
     @property
     def resources(self) -> list[Resource | None]:
@@ -49,22 +50,22 @@ class _Footprint(NamedTuple):
 class _Follower(NamedTuple):
     leader: str
     footprint: _Footprint
-    # Its operands and the leader's, where no earlier step shows that they are alike.
-    doubts: set[tuple[str, str]]
+    # Pairs of its operands and the leader's that must be compared again at each shape.
+    to_compare: set[tuple[str, str]]
 
 
-def repeated_forms(
+def forms_of(
     graph: Graph, chains: Iterable[Sequence[Node]], placement: Callable[[str], Hashable]
 ) -> Forms:
-    """Those of the chains that are like another."""
+    """Find the chains whose ops, attributes and placement are the same as another's."""
     alike = defaultdict(list)
     for chain in chains:
         made, needs = [x.output for x in chain], [x for node in chain for x in node.needs]
-        place = (placement(made[-1]), made[-1] in graph.placements)
+        placed_as = (placement(made[-1]), made[-1] in graph.placements)
         shared = tuple(map({x: i for i, x in enumerate(needs + made)}.get, needs))
         fixed = tuple([x in graph.constants and graph.bounds[x] for x in needs])
         varying = [x for x in needs if x not in made and x not in graph.constants]
-        alike[tuple([x.form for x in chain]), place, shared, fixed].append((made[-1], varying))
+        alike[tuple([x.form for x in chain]), placed_as, shared, fixed].append((made[-1], varying))
     groups = (group for group in alike.values() if len(group) > 1)
     return {name: (form, needs) for form, group in enumerate(groups) for name, needs in group}
 
@@ -76,94 +77,94 @@ def _geometry(x: Any) -> Hashable:
     return (x,)
 
 
-def _footprint(step: Lowered) -> _Footprint:
-    reports = any(x.status for x in step.dispatches)
-    return _Footprint(step.result.memory, [x.resources for x in step.dispatches], reports)
+def _footprint(lowered: Lowered) -> _Footprint:
+    can_fail = any(x.status for x in lowered.dispatches)
+    return _Footprint(lowered.result.memory, [x.resources for x in lowered.dispatches], can_fail)
 
 
-def _moved(step: Lowered, footprint: _Footprint) -> Lowered:
-    result, placed, dispatches = step
+def _on_memory(lowered: Lowered, footprint: _Footprint) -> Lowered:
+    result, stored, dispatches = lowered
     if resource := footprint.result:
         result = Tensor(resource, *result[1:])
-        placed = placed and Placed(result, placed.layout, resource)
-    return Lowered(result, placed, list(map(Dispatch.on, dispatches, footprint.dispatches)))
+        stored = stored and Stored(result, stored.layout, resource)
+    return Lowered(result, stored, list(map(Dispatch.on, dispatches, footprint.dispatches)))
 
 
-def _room(resource: Resource | None) -> Any:
+def _capacity(resource: Resource | None) -> Any:
     shape = resource.extents if isinstance(resource, Image) else ()
     return resource and (resource.storage, resource.nbytes, shape)
 
 
-def _effect(step: Lowered) -> Any:
-    work = [(x.shader, x.workgroups, x.defines, x.words, x.specialized) for x in step.dispatches]
-    return (_geometry(step.result), step.placed and step.placed.layout, work)
+def _effect(lowered: Lowered) -> Any:
+    work = [(x.shader, x.workgroups, x.defines, x.words, x.specialized) for x in lowered.dispatches]
+    return (_geometry(lowered.result), lowered.stored and lowered.stored.layout, work)
 
 
 class Repeats:
-    """Put each step through `learn` at one shape, and then through `reuse` at any others."""
+    """Put each chain through `learn` at one shape, and then through `reuse` at any others."""
 
     def __init__(self, forms: Forms) -> None:
         self._forms = forms
         self.followers: dict[str, _Follower] = {}
-        # The followers that do no work, and so need no turn: ask `view` for those that are read.
+        # The followers that dispatch nothing. They can be skipped, and `view` gives their tensors.
         self.views: set[str] = set()
         self._leaders: dict[Hashable, str] = {}
         self._footprints: dict[str, _Footprint] = {}
-        self._steps: dict[str, Lowered] = {}
-        self._doubted: set[tuple[str, str]] = set()
+        self._lowered: dict[str, Lowered] = {}
+        self._compared: set[tuple[str, str]] = set()
 
     def learn(self, name: str, lower: Callable[[], Lowered], known: Known) -> Lowered:
-        """What `lower` gives."""
+        """Lower this chain, and record whether an earlier one gave the same dispatches."""
         if not self._forms:
             return lower()
-        step = self._steps[name] = lower()
-        footprint = self._footprints[name] = _footprint(step)
-        # A step's errors name its own node.
-        if name not in self._forms or footprint.reports:
-            return step
+        lowered = self._lowered[name] = lower()
+        footprint = self._footprints[name] = _footprint(lowered)
+        # A chain that can report bad data follows no other, since its error names its own node.
+        if name not in self._forms or footprint.can_fail:
+            return lowered
         form, needs = self._forms[name]
         leader = self._leaders.setdefault((form, *[_geometry(known(x)) for x in needs]), name)
         if leader == name or not self._matches(name, leader, known):
-            return step
+            return lowered
         pairs = zip(map(self._origin, needs), map(self._origin, self._forms[leader][1]))
-        doubts = {pair for pair in pairs if pair[0] != pair[1]} - self._doubted
-        self._doubted |= doubts
-        self.followers[name] = _Follower(leader, footprint, doubts)
-        if not (doubts or step.dispatches):
+        to_compare = {pair for pair in pairs if pair[0] != pair[1]} - self._compared
+        self._compared |= to_compare
+        self.followers[name] = _Follower(leader, footprint, to_compare)
+        if not (to_compare or lowered.dispatches):
             self.views.add(name)
-        return _moved(self._steps[leader], footprint)  # So that they share their kernels at once.
+        return _on_memory(self._lowered[leader], footprint)  # Now they share their kernels too.
 
     def reuse(self, name: str, lower: Callable[[], Lowered], known: Known) -> Lowered:
-        """The same, without lowering a follower. Raises OutdatedError."""
+        """Lower a leader, or copy its dispatches for a follower. This may raise OutdatedError."""
         if name not in self.followers:
-            step = self._steps[name] = lower()
-            if _footprint(step) != self._footprints.get(name):
+            lowered = self._lowered[name] = lower()
+            if _footprint(lowered) != self._footprints.get(name):
                 raise OutdatedError
-            return step
-        leader, footprint, doubts = self.followers[name]
-        for own, other in doubts:
+            return lowered
+        leader, footprint, to_compare = self.followers[name]
+        for own, other in to_compare:
             if _geometry(known(own)) != _geometry(known(other)):
                 raise OutdatedError
-        return _moved(self._steps[leader], footprint)
+        return _on_memory(self._lowered[leader], footprint)
 
     def view(self, name: str) -> Tensor:
         leader, footprint, _ = self.followers[name]
-        return _moved(self._steps[leader], footprint).result
+        return _on_memory(self._lowered[leader], footprint).result
 
     def _origin(self, name: str) -> str:
         """A value that is like this one at every shape."""
         return self.followers[name].leader if name in self.followers else name
 
     def _matches(self, name: str, leader: str, known: Known) -> bool:
-        """Whether it did the same work, with a resource of its own for each of the leader's."""
+        """Whether a chain did its leader's work, on resources that match one to one."""
 
-        def resources(step: str) -> list[Resource | None]:
-            read = [x.memory for x in map(known, self._forms[step][1]) if isinstance(x, Tensor)]
-            return read + self._footprints[step].resources
+        def resources(chain: str) -> list[Resource | None]:
+            read = [x.memory for x in map(known, self._forms[chain][1]) if isinstance(x, Tensor)]
+            return read + self._footprints[chain].resources
 
         pairs = set(zip(resources(leader), resources(name)))
         return (
-            _effect(self._steps[name]) == _effect(self._steps[leader])
+            _effect(self._lowered[name]) == _effect(self._lowered[leader])
             and len(dict(pairs)) == len(pairs)
-            and all(_room(a) == _room(b) for a, b in pairs)
+            and all(_capacity(a) == _capacity(b) for a, b in pairs)
         )

@@ -10,8 +10,8 @@ import platformdirs
 from texeltwin.reference.files import write_atomically
 
 FOLDER_SETTING = "TEXELTWIN_CACHE"
-# Every new shape of a specialized shader is an entry, so each of 256 shelves keeps only this many.
-_SHELF_ENTRIES = 64
+# Every new shape of a specialized shader is an entry, so each of the 256 folders keeps this many.
+_FOLDER_ENTRIES = 64
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -35,5 +35,5 @@ def save(key: str, data: bytes) -> None:
     # A full or read-only disk costs only time.
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(data).digest() + data)
-        for old in sorted(path.parent.iterdir(), key=os.path.getatime)[:-_SHELF_ENTRIES]:
+        for old in sorted(path.parent.iterdir(), key=os.path.getatime)[:-_FOLDER_ENTRIES]:
             old.unlink()

@@ -1,34 +1,27 @@
-"""One shader run: its tensors, and its parameters as 32-bit words.
+"""The description of one dispatch: its shader, its tensors and its parameters.
 
 Shaders count dims from the end, so `.low.x` of an Index is the last dim (the width).
 """
 
-from array import array
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from texeltwin.accelerated.kernels.params import FLOAT, TYPES, Type, float_bits
 from texeltwin.accelerated.kernels.tensor import Literal, Tensor
 from texeltwin.accelerated.vulkan.memory import Buffer, Resource
 from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.interpreter import literal
-from texeltwin.reference.layout import MAX_RANK, ceil_div, round_up
+from texeltwin.reference.layout import MAX_RANK, ceil_div
 from texeltwin.shaders import VARIANT_MACROS
 
 # The shaders get these numbers under the same names, in capitals.
 STORAGE_CODES = {"absent": 0, "literal": 1, "buffer": 2, "texture_3d": 3, "texture_2d": 4}
-_ZEROS = (0,) * MAX_RANK
-# Of the shaders' Access struct: how many words it has, and which of them hold a literal.
-ACCESS_WORDS, LITERAL_WORDS = 24, (20, 21)
+_TUPLE_TYPES = {2: TYPES["ivec2"], 4: TYPES["ivec4"], MAX_RANK: TYPES["Index"]}
 
 
 def index(values: Sequence[int], fill: int = 0) -> Shape:
     """Per-dim values in PyTorch order, as a shader's Index."""
     return (*values[::-1], *(fill,) * (MAX_RANK - len(values)))
-
-
-def float_bits(value: float) -> int:
-    """Past the range of fp32, those of an infinity."""
-    return array("i", array("f", [value]).tobytes())[0]
 
 
 class Choice(NamedTuple):
@@ -39,36 +32,50 @@ class Choice(NamedTuple):
 
 
 class Access(NamedTuple):
-    """A tensor as a kernel reads or writes it: four elements at a time, `step` addresses apart."""
+    """How a kernel reads or writes a tensor, which it does four elements (lanes) at a time."""
 
     tensor: Tensor
-    step: int = 0
-    # Each such four are one texel, or one aligned vector of a buffer.
+    # The distance between the addresses of two neighbouring lanes.
+    lane_stride: int = 0
+    # Whether the four are always one texel, or one aligned vector of a buffer.
     aligned: bool = False
-    # For a texture's unused lanes: 0, or 1 to poison them.
-    padding: int = 0
+    # Whether a store fills a texel's unused lanes with poison, in place of zero.
+    poisons_padding: bool = False
 
-    def words(self) -> Shape:
-        """In the order of the shaders' Access struct."""
-        x = self.tensor
-        value = (0, 0)
+    def words(self) -> list[int]:
+        x, value = self.tensor, (0, 0)
         if isinstance(x.resource, Literal) and (number := x.resource.value) is not None:
-            whole = float_bits(number) if x.dtype in FLOATS else int(literal(number, x.dtype))
-            value = ((whole + 2**31) % 2**32 - 2**31, whole >> 32)
-        return (
-            *x.strides[::-1],
-            *_ZEROS[len(x.strides) :],
-            *(*x.fields[0], STORAGE_CODES[x.resource.storage]),
-            *(*x.fields[1], x.offset),
-            *(self.step, self.aligned, self.padding, x.last),
-            *(*value, 0, 0),
+            bits = float_bits(number) if x.dtype in FLOATS else int(literal(number, x.dtype))
+            value = ((bits + 2**31) % 2**32 - 2**31, bits >> 32)
+        return TYPES["Access"].pack(
+            strides=index(x.strides),
+            shifts=x.fields[0],
+            masks=x.fields[1],
+            storage=[STORAGE_CODES[x.resource.storage]],
+            offset=[x.offset],
+            lane_stride=[self.lane_stride],
+            aligned=[self.aligned],
+            poisons_padding=[self.poisons_padding],
+            last=[x.last],
+            literal=value,
         )
 
 
-def _start_bits(x: Tensor, dim: int, jumps: Iterable[int]) -> int:
-    """A low bit that is clear here is clear in the address of every run's start along `dim`."""
+class Space(NamedTuple):
+    """A box of indices, numbered from 0 to `total` - 1. A shader finds one with `locate`."""
+
+    divisors: Shape
+    counts: Shape
+    total: int
+
+    def words(self) -> list[int]:
+        return TYPES["Space"].pack(divisors=self.divisors, counts=self.counts, total=[self.total])
+
+
+def _start_bits(x: Tensor, dim: int, other_strides: Iterable[int]) -> int:
+    """A low bit that is clear here is clear in the first address of every line along `dim`."""
     bits = x.offset
-    for stride in jumps:
+    for stride in other_strides:
         bits |= stride
     for other, (size, stride) in enumerate(zip(x.sizes, x.strides), -len(x.sizes)):
         if size > 1 and other != dim:
@@ -76,15 +83,15 @@ def _start_bits(x: Tensor, dim: int, jumps: Iterable[int]) -> int:
     return bits
 
 
-def lanes(x: Tensor, dim: int, *jumps: int) -> Access:
-    """Access along `dim`, counted from the end. `jumps` are strides that the kernel adds itself."""
-    # In a dim of size 1 only the first lane exists, so any step will do.
-    step = 1 if -dim > len(x.sizes) or x.sizes[dim] == 1 else x.strides[dim]
-    return Access(x, step, step == 1 and _start_bits(x, dim, jumps) & 3 == 0)
+def lanes(x: Tensor, dim: int, *other_strides: int) -> Access:
+    """Access with the lanes along `dim`, from the end. The kernel adds `other_strides` itself."""
+    # In a dim of size 1 only the first lane exists, so any stride will do.
+    stride = 1 if -dim > len(x.sizes) or x.sizes[dim] == 1 else x.strides[dim]
+    return Access(x, stride, stride == 1 and _start_bits(x, dim, other_strides) & 3 == 0)
 
 
 def in_eights(x: Tensor, dim: int) -> bool:
-    """Whether it is an fp16 buffer of whole, aligned runs of eight along `dim`, from the end."""
+    """Whether `x` is an fp16 buffer that can be loaded eight elements at a time along `dim`."""
     return (
         x.dtype == "float16"
         and isinstance(x.resource, Buffer)
@@ -93,8 +100,8 @@ def in_eights(x: Tensor, dim: int) -> bool:
     )
 
 
-def space(sizes: Shape, order: Sequence[int], lane_dim: int | None = None) -> Shape:
-    """A shader's Space: these sizes, counted through in `order` and in fours along `lane_dim`."""
+def space(sizes: Shape, order: Sequence[int], lane_dim: int | None = None) -> Space:
+    """All the indices of these sizes, in dim order `order`, and in fours along `lane_dim`."""
     counts, divisors, total = list(sizes), [1] * len(sizes), 1
     if lane_dim is not None and -lane_dim <= len(sizes):
         counts[lane_dim] = ceil_div(counts[lane_dim], 4)
@@ -102,7 +109,7 @@ def space(sizes: Shape, order: Sequence[int], lane_dim: int | None = None) -> Sh
         if counts[dim] > 1:
             divisors[dim] = total or 1
         total *= counts[dim]
-    return (*index(divisors, 1), *index([count or 1 for count in counts], 1), 0, 0, 0, total)
+    return Space(index(divisors, 1), index([count or 1 for count in counts], 1), total)
 
 
 _UNITS = [tuple(int(axis == i) for i in range(MAX_RANK)) for axis in range(MAX_RANK + 1)]
@@ -116,21 +123,19 @@ def unit(dim: int) -> Shape:
     return _UNITS[-1 - dim]
 
 
-def spans(accesses: int, params: Mapping[str, Any]) -> Iterator[range]:
-    """Which words each access has, and then each parameter. They lie where std140 puts them."""
-    end = accesses * ACCESS_WORDS
-    yield from (range(start, start + ACCESS_WORDS) for start in range(0, end, ACCESS_WORDS))
-    for value in params.values():
-        length = len(value) if type(value) is tuple else 1
-        start = round_up(end, min(length, 4))
-        yield range(start, end := start + length)
+def type_of(value: Any) -> Type:
+    """The GLSL type of a parameter."""
+    if isinstance(value, Access | Space):
+        return TYPES[type(value).__name__]
+    if type(value) is tuple:
+        return _TUPLE_TYPES[len(value)]
+    return FLOAT if isinstance(value, float) else TYPES["int"]
 
 
-def words_of(accesses: Iterable[Access], params: Mapping[str, Any]) -> list[int]:
+def words_of(values: Iterable[Any]) -> list[int]:
+    """The contents of a uniform block with these members, laid out as `params.std140` says."""
     words: list[int] = []
-    for access in accesses:
-        words += access.words()
-    for value in params.values():
+    for value in values:
         if isinstance(value, int):
             words.append(value)
         elif isinstance(value, float):
@@ -138,8 +143,9 @@ def words_of(accesses: Iterable[Access], params: Mapping[str, Any]) -> list[int]
         elif isinstance(value, Choice):
             words.append(value.options.index(value.name))
         else:
-            words += _ZEROS[: -len(words) % min(len(value), 4)]
-            words += value
+            own = value if type(value) is tuple else value.words()
+            words += [0] * (-len(words) % min(len(own), 4))
+            words += own
     return words
 
 
@@ -150,13 +156,13 @@ class Dispatch(NamedTuple):
     workgroups: int
     # By their names in the shader. The first is the output, `y`.
     accesses: Mapping[str, Access]
-    # Integers, floats, Choices, and tuples of integers: ivec2, ivec4, Index or Space by length.
+    # Integers, floats, Choices, Spaces, and tuples of integers: ivec2, ivec4 or Index by length.
     params: Mapping[str, Any]
-    # The accesses and then the parameters, as the shader reads them.
+    # The contents of its uniform block.
     words: list[int]
     # Preprocessor macros, for what must be known when the shader is compiled.
     defines: tuple[tuple[str, int | str], ...]
-    # The same at every shape, so that what varies in it can be learnt.
+    # Identifies it from one shape to the next. Dispatches of one site share a specialized kernel.
     site: Hashable
     specialized: bool
     # Where the shader reports bad data, if it can meet any.
@@ -165,6 +171,11 @@ class Dispatch(NamedTuple):
     def on(self, resources: tuple[Resource | None, ...]) -> "Dispatch":
         """The same work on other memory, of the same storages and sizes."""
         return Dispatch(resources, *self[1:])
+
+    @property
+    def block(self) -> dict[str, Any]:
+        """The members of its uniform block, by their names in the shader."""
+        return {f"{name}_access": x for name, x in self.accesses.items()} | dict(self.params)
 
     @property
     def label(self) -> str:

@@ -75,12 +75,12 @@ def _library_paths() -> list[Path]:
 
 @functools.cache
 def fingerprint() -> str:
-    """Differs between builds of the compiler, wherever they are installed."""
+    """A checksum of the compiler's libraries, for the keys of the SPIR-V cache."""
     return " ".join(str(zlib.crc32(path.read_bytes())) for path in _library_paths())
 
 
 class _Library:
-    """Each function from whichever library has it: releases of glslang divide them differently."""
+    """Finds each function in whichever library has it, since that varies between releases."""
 
     def __init__(self) -> None:
         import cffi
@@ -104,7 +104,7 @@ _library = functools.cache(_Library)
 
 
 def compile_glsl(source: str) -> bytes:
-    """Errors give the file and line that the source's #line directives name."""
+    """Compile a compute shader. Errors give the file and line that #line directives name."""
     with _lock:
         glslang = _library()
     ffi = glslang.ffi

@@ -20,7 +20,7 @@ from texeltwin.accelerated.kernels.spirv import (
     Rewriter,
 )
 
-# What the check for races takes of a workgroup's shared memory.
+# The shared memory that the race detector takes in each workgroup.
 SHADOW_BYTES = 1024
 # Opcodes.
 _LOAD, _STORE, _ACCESS_CHAIN, _EXTRACT_DYNAMIC, _INSERT_DYNAMIC, _BARRIER = 61, 62, 65, 77, 78, 224
@@ -52,7 +52,7 @@ class _Instrumenter(Rewriter):
         return self._constants[value]
 
     def _poison(self, name: int) -> int | None:
-        """A constant of this type, if it is made of 32-bit numbers."""
+        """The id of a NaN constant of this type, or None unless it is made of 32-bit numbers."""
         if name not in self._poisons:
             kind, _, *parts = self.types[name]
             opcode, operands = COMPOSITE, list[int | None]([None])
@@ -89,7 +89,7 @@ class _Instrumenter(Rewriter):
                 name = parts[self._values[x[at]]]
             elif kind in (ARRAY, VECTOR, MATRIX):
                 x[at], name = self._within(x[at], self._length(name)), parts[0]
-        # Invocations may each own a part of an element, so only whole ones are followed.
+        # Threads may each own a part of an element, so only whole ones are followed.
         if storage == _WORKGROUP and len(x) == 5:
             index = self._constant(self._values[x[4]]) if x[4] in self._values else x[4]
             self._shared[x[2]] = self._arrays.setdefault(x[3], len(self._arrays)), index

@@ -6,12 +6,11 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-from texeltwin.accelerated.kernels import cache, glslang, instrument, int64
-from texeltwin.accelerated.kernels import spirv as module
+from texeltwin.accelerated.kernels import cache, glslang, instrument, int64, spirv
+from texeltwin.accelerated.kernels.dispatch import Dispatch
 from texeltwin.accelerated.kernels.source import (
     PARAMS_BINDING,
     STATUS_BINDING,
@@ -19,11 +18,10 @@ from texeltwin.accelerated.kernels.source import (
     Kernel,
     Sources,
 )
-from texeltwin.accelerated.vulkan.api import NULL, check, closer, create, ffi, new, vk
+from texeltwin.accelerated.vulkan.api import NULL, create, ffi, vk
 from texeltwin.accelerated.vulkan.device import Device
+from texeltwin.accelerated.vulkan.pipeline import Pipeline
 
-_COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
-_DESCRIPTOR_BYTES = 24
 # How many pipelines to keep after their last model closes, besides the common ones, which all stay.
 _SPARE_PIPELINES = 64
 _MAX_DRIVER_CACHE_BYTES = 64 << 20
@@ -31,20 +29,19 @@ _MAX_DRIVER_CACHE_BYTES = 64 << 20
 
 @functools.cache
 def _passes() -> str:
-    """Rewritten SPIR-V depends on these sources, as well as on the shader's."""
-    return "".join(map(inspect.getsource, (module, instrument, int64)))
+    """The source of the SPIR-V passes, which is part of the key of what they rewrite."""
+    return "".join(map(inspect.getsource, (spirv, instrument, int64)))
 
 
 def cached_spirv(text: str, *passes: Callable[[bytes], bytes]) -> bytes:
     names = [x.__name__ for x in passes]
     key = f"{glslang.fingerprint()}\n{names}\n{_passes() if passes else ''}\n{text}"
-    spirv = cache.load(key)
-    if spirv is None:
-        spirv = glslang.compile_glsl(text)
+    if (code := cache.load(key)) is None:
+        code = glslang.compile_glsl(text)
         for rewritten in passes:
-            spirv = rewritten(spirv)
-        cache.save(key, spirv)
-    return spirv
+            code = rewritten(code)
+        cache.save(key, code)
+    return code
 
 
 def _bindings(kernel: Kernel) -> list[tuple[int, int]]:
@@ -65,74 +62,9 @@ def _bindings(kernel: Kernel) -> list[tuple[int, int]]:
     return bindings
 
 
-class Pipeline:
-    """It lasts while something refers to it. `template` fills a set from packed descriptors."""
-
-    def __init__(
-        self,
-        device: Any,
-        name: str,
-        bindings: Sequence[tuple[int, int]],
-        spirv: bytes,
-        driver_cache: Any = NULL,
-        push_bytes: int = 0,
-        **stage_fields: Any,
-    ) -> None:
-        made: list[tuple[str, Any]] = []
-        self.close = closer(self, _destroy, device, made)
-
-        def make(kind: str, **fields: Any) -> Any:
-            made.append((kind, create(kind, device, **fields)))
-            return made[-1][1]
-
-        self.descriptors = len(bindings)
-        entries = [
-            (number, 0, 1, kind, i * _DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES)
-            for i, (number, kind) in enumerate(bindings)
-        ]
-        self.set_layout = make(
-            "DescriptorSetLayout",
-            bindingCount=len(bindings),
-            pBindings=ffi.new(
-                "VkDescriptorSetLayoutBinding[]", [(*x, 1, _COMPUTE) for x in bindings]
-            ),
-        )
-        self.template = make(
-            "DescriptorUpdateTemplate",
-            descriptorUpdateEntryCount=len(entries),
-            pDescriptorUpdateEntries=ffi.new("VkDescriptorUpdateTemplateEntry[]", entries),
-            descriptorSetLayout=self.set_layout,
-        )
-        set_layouts = ffi.new("VkDescriptorSetLayout*", self.set_layout)
-        self.layout = make(
-            "PipelineLayout",
-            setLayoutCount=1,
-            pSetLayouts=set_layouts,
-            pushConstantRangeCount=int(push_bytes > 0),
-            pPushConstantRanges=ffi.new("VkPushConstantRange*", (_COMPUTE, 0, push_bytes)),
-        )
-        shader = make(
-            "ShaderModule", codeSize=len(spirv), pCode=ffi.from_buffer("uint32_t[]", spirv)
-        )
-        entry = ffi.new("char[]", b"main")
-        stage_fields |= {"stage": _COMPUTE, "module": shader, "pName": entry}
-        stage = new("PipelineShaderStageCreateInfo", **stage_fields)
-        info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
-        handle = ffi.new("VkPipeline*")
-        result = vk.vkCreateComputePipelines(device, driver_cache, 1, info, NULL, handle)
-        check(result, f"compiling {name}")
-        self.handle = handle[0]
-        made.append(("Pipeline", self.handle))
-
-
-def _destroy(device: Any, made: list[tuple[str, Any]]) -> None:
-    for kind, handle in reversed(made):
-        getattr(vk, f"vkDestroy{kind}")(device, handle, NULL)
-
-
 class Pipelines:
     def __init__(self, device: Device, sources: Sources) -> None:
-        self._device, self._sources = device, sources
+        self._device, self.sources = device, sources
         self._lock = threading.Lock()
         self._alive: weakref.WeakValueDictionary[Kernel, Pipeline] = weakref.WeakValueDictionary()
         self._common: dict[Kernel, Pipeline] = {}
@@ -147,11 +79,11 @@ class Pipelines:
             pInitialData=ffi.from_buffer(data),
         )
 
-    def get(self, kernels: Sequence[Kernel], params: Sequence[Mapping[str, Any]]) -> list[Pipeline]:
-        """`params` only tell the names and types of each kernel's parameters."""
+    def get(self, kernels: Sequence[Kernel], dispatches: Sequence[Dispatch]) -> list[Pipeline]:
+        """A pipeline for each kernel, given one of its dispatches. New ones compile in parallel."""
         with self._lock:
             found = [self._common.get(kernel) or self._alive.get(kernel) for kernel in kernels]
-            missing = {k: p for k, p, pipeline in zip(kernels, params, found) if pipeline is None}
+            missing = {k: x for k, x, known in zip(kernels, dispatches, found) if known is None}
             made = {}
             if missing:
                 with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -164,21 +96,19 @@ class Pipelines:
             self.created += len(made)
             return [pipeline or made[kernel] for kernel, pipeline in zip(kernels, found)]
 
-    def _make(self, kernel: Kernel, params: Mapping[str, Any]) -> Pipeline:
+    def _make(self, kernel: Kernel, dispatch: Dispatch) -> Pipeline:
         features, passes = dict(kernel.features), []
         if kernel.instrumented:
             passes.append(instrument.instrumented)
         if features["EMULATES_INT64"]:
             passes.append(int64.emulated)
-        spirv = cached_spirv(self._sources.text(kernel, params), *passes)
+        code = cached_spirv(self.sources.text(kernel, dispatch), *passes)
         if features["HAS_FLOAT_CONTROLS"]:
-            spirv = module.with_float_controls(
-                spirv, (32, 16) if features["HAS_FLOAT16"] else (32,)
-            )
+            code = spirv.with_float_controls(code, (32, 16) if features["HAS_FLOAT16"] else (32,))
         full = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         flags = full if "COOPERATIVE" in dict(kernel.defines) else 0
         device, bindings = self._device.handle, _bindings(kernel)
-        return Pipeline(device, kernel.shader, bindings, spirv, self._driver_cache, flags=flags)
+        return Pipeline(device, kernel.shader, bindings, code, self._driver_cache, flags=flags)
 
     def save(self) -> None:
         """Write the driver's cache, if it has grown. Of parallel workers, the last one wins."""

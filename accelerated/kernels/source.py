@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from texeltwin.accelerated.kernels.dispatch import ACCESS_WORDS, STORAGE_CODES, Choice, spans
+from texeltwin.accelerated.kernels.dispatch import STORAGE_CODES, Choice, Dispatch, type_of
 from texeltwin.accelerated.kernels.instrument import SHADOW_BYTES
 from texeltwin.accelerated.kernels.overlay import INCLUDE, shader_texts
+from texeltwin.accelerated.kernels.params import std140
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.errors import ShaderError
 from texeltwin.reference.layout import ceil_div
@@ -15,17 +16,6 @@ from texeltwin.reference.protocol import Hazard
 
 # These bindings come first in every kernel, and then its tensors'.
 PARAMS_BINDING, STATUS_BINDING, STRAY_BINDING = 0, 1, 2
-_VECTOR = "ivec4({}, {}, {}, {})"
-_INDEX, _TRIPLE, _PAIR = f"Index({_VECTOR}, {_VECTOR})", "ivec3({}, {}, {})", "ivec2({}, {})"
-# By the number of words: the type, and how to construct one.
-_TYPES = {
-    1: ("int", "{}"),
-    2: ("ivec2", _PAIR),
-    4: ("ivec4", _VECTOR),
-    8: ("Index", _INDEX),
-    20: ("Space", f"Space({_INDEX}, {_INDEX}, {_TRIPLE}, {{}})"),
-    ACCESS_WORDS: ("Access", f"Access({_INDEX}, {_TRIPLE}, {{}}, {_TRIPLE}, {'{}, ' * 5}{_PAIR})"),
-}
 
 
 class Port(NamedTuple):
@@ -40,20 +30,21 @@ class Port(NamedTuple):
 
     @property
     def bindings(self) -> list[str]:
-        """The storage of each, in order. A buffer has one for each page."""
+        """The storage of each of its bindings, in order. A buffer has one for each page."""
         return [x for x in self.storages for _ in range(self.pages if x == "buffer" else 1)]
 
 
 class Kernel(NamedTuple):
-    """All that decides a shader's text."""
+    """Everything that decides a shader's text, and so the key of its pipeline."""
 
     shader: str
     defines: tuple[tuple[str, int | str], ...]
     ports: tuple[Port, ...]
-    # For a specialized kernel, each word's value, or None where it is read at run time.
+    # None for a generic kernel. Otherwise each word of the uniform block that is compiled in.
     constants: tuple[int | None, ...] | None
     # The functions that its Choices select from.
     choices: tuple[tuple[str, ...], ...]
+    # It can report bad data, such as an index out of range.
     can_fail: bool
     # It reports a read outside a tensor.
     checked: bool
@@ -63,7 +54,8 @@ class Kernel(NamedTuple):
     features: tuple[tuple[str, int], ...]
     # It is one of the few hundred that serve nearly all generic dispatches.
     is_common: bool
-    # Its parameters are typed members of the uniform block, and not globals made from its words.
+    # Its parameters are members of the uniform block, loaded where they are used. As globals they
+    # would all be live at once, and a mobile GPU has too few registers for that.
     typed_params: bool
 
 
@@ -76,7 +68,8 @@ class Sources:
     def _expand(self, name: str) -> str:
         return expand(self._texts.get, name)
 
-    def text(self, kernel: Kernel, params: Mapping[str, Any]) -> str:
+    def text(self, kernel: Kernel, dispatch: Dispatch) -> str:
+        """The whole source. `dispatch` gives only the names and types of the parameters."""
         macros: dict[str, int | str] = {
             **{name.upper(): code for name, code in STORAGE_CODES.items()},
             **{dtype.upper(): code for code, dtype in enumerate(DTYPES)},
@@ -90,7 +83,7 @@ class Sources:
         }
         main = self._expand(f"{kernel.shader}.comp")
         if kernel.checked:
-            # Only generic kernels leave room in shared memory for the records.
+            # Only generic kernels leave room in shared memory for the race detector.
             has_room = kernel.constants is None and re.search(r"(?m)^shared ", main)
             macros |= {str(x.name): x.value for x in Hazard}
             macros["WATCHES_INDICES"] = int(kernel.instrumented)
@@ -100,7 +93,7 @@ class Sources:
             "#version 450\n#extension GL_GOOGLE_cpp_style_line_directive : require",
             *(f"#define {name} {value}" for name, value in macros.items()),
             self._expand("prelude.glsl"),
-            *_declare_params(kernel, params),
+            *_declare_params(kernel, dispatch.block),
             self._expand("indexing.glsl"),
         ]
         binding = STRAY_BINDING + 1
@@ -141,31 +134,24 @@ def _declare_port(port: Port, binding: int) -> Iterator[str]:
     return (f"#define {port.name}_{name} {value}" for name, value in macros.items())
 
 
-def _declare_params(kernel: Kernel, params: Mapping[str, Any]) -> Iterator[str]:
-    """Each tensor's Access, and each parameter, under its own name.
-
-    Members of the uniform block are loaded where they are used. As globals, a generic kernel's
-    would all be live at once, and a mobile GPU has too few registers for that.
-    """
-    names = [*(f"{port.name}_access" for port in kernel.ports), *params]
-    places = dict(zip(names, spans(len(kernel.ports), params)))
-    floats = {name for name, value in params.items() if isinstance(value, float)}
-    block = f"layout(binding = {PARAMS_BINDING}, std140) uniform Params"
+def _declare_params(kernel: Kernel, block: Mapping[str, Any]) -> Iterator[str]:
+    """Declare each member of the uniform block under its own name."""
+    types = {name: type_of(value) for name, value in block.items()}
+    spans = dict(zip(block, std140(types.values())))
+    constants = kernel.constants or (None,) * max(span.stop for span in spans.values())
+    header = f"layout(binding = {PARAMS_BINDING}, std140) uniform Params {{"
     yield '#line 1 "parameters"'
-    words = kernel.constants or (None,) * [*places.values()][-1].stop
     if kernel.typed_params:
-        kinds = {x: "float" if x in floats else _TYPES[len(span)][0] for x, span in places.items()}
-        yield f"{block} {{ {' '.join(f'{kind} {name};' for name, kind in kinds.items())} }};"
+        yield from (header, *(f"  {kind.name} {name};" for name, kind in types.items()), "};")
     else:
-        yield f"{block} {{ ivec4 params[{ceil_div(len(words), 4)}]; }};"
-        for name, span in places.items():
-            known = [words[i] for i in span]
-            parts = [f"params[{i // 4}][{i % 4}]" if x is None else x for i, x in zip(span, known)]
-            kind, form = ("float", "intBitsToFloat({})") if name in floats else _TYPES[len(span)]
-            yield f"{'' if None in known else 'const '}{kind} {name} = {form.format(*parts)};"
-    for name, value in params.items():
+        yield f"{header} ivec4 params[{ceil_div(len(constants), 4)}]; }};"
+        words = [f"params[{i // 4}][{i % 4}]" if x is None else x for i, x in enumerate(constants)]
+        for name, kind in types.items():
+            qualifier = "" if None in constants[spans[name]] else "const "
+            yield f"{qualifier}{kind.name} {name} = {kind.expression(words[spans[name]])};"
+    for name, value in block.items():
         if isinstance(value, Choice):
-            chosen = words[places[name].start]
+            chosen = constants[spans[name].start]
             cases = [f"CASE({i}, {x})" for i, x in enumerate(value.options) if chosen in (i, None)]
             yield f"#define {name}_CASES {' '.join(cases)}"
             yield from (f"#define {name}_{x}_NUMBER {i}" for i, x in enumerate(value.options))

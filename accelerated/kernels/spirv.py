@@ -8,7 +8,7 @@ NAME, INT, FLOAT, VECTOR, MATRIX, ARRAY, STRUCT, POINTER = 5, 21, 22, 23, 24, 28
 CAPABILITY, CONSTANT, COMPOSITE, FUNCTION, CALL, VARIABLE, BITCAST = 17, 43, 44, 54, 57, 59, 124
 _EXTENSION, _ENTRY_POINT, _EXECUTION_MODE = 10, 15, 16
 TYPES = {*range(19, 40), 4456}
-# Others may start with a type too: those that set up the module, and those that name or decorate.
+# Opcodes that give no value, though their first operand may look like a result type.
 _ABOUT_TYPES = {*TYPES, *range(2, 12), *range(14, 19), 71, 72}
 # SignedZeroInfNanPreserve, as a capability and as an execution mode.
 _CAN_PRESERVE, _PRESERVES = 4466, 4461
@@ -58,7 +58,7 @@ def with_float_controls(spirv: bytes, widths: Sequence[int]) -> bytes:
 
 
 class Rewriter:
-    """A pass. It may change `declarations`, and `rewrite` adds each instruction to `body`."""
+    """The base of a pass, whose `rewrite` adds each instruction, or a replacement, to `body`."""
 
     def __init__(self, spirv: bytes) -> None:
         every = list(instructions(spirv))
@@ -89,7 +89,7 @@ class Rewriter:
         return result
 
     def call(self, name: str, *arguments: int) -> int:
-        """A function of the shader, whose parameters are all `const` and so passed by value."""
+        """Emit a call of a GLSL function. Its parameters must be `const`, to pass by value."""
         function = self.functions[name]
         return self.emit(CALL, self.type_of[function], function, *arguments)
 

@@ -51,10 +51,10 @@ def channels_last(rank: int) -> Shape:
 
 
 def contiguous_strides(sizes: Sequence[int]) -> Shape:
-    strides, step = [], 1
+    strides, stride = [], 1
     for size in reversed(sizes):
-        strides.append(step)
-        step *= size or 1
+        strides.append(stride)
+        stride *= size or 1
     return tuple(reversed(strides))
 
 
@@ -74,7 +74,7 @@ class Tensor(NamedTuple):
     offset: int = 0
     # For an image: the shifts and masks of `address_fields`.
     fields: tuple[Shape, Shape] = ((0, 0, 0), (0, 0, 0))
-    # The highest address of the tensor that this is a view of. Without memory, any will do.
+    # The highest address of the tensor that this is a view of, for the check of reads.
     last: int = -1
 
     @classmethod
@@ -90,13 +90,13 @@ class Tensor(NamedTuple):
         if layout.storage != resource.storage or offset or not layout.fits(resource.extents):
             raise Error(f"{layout} does not fit a {resource.storage} of {resource.extents}")
         fields = address_fields(resource.extents, layout.axis_map[layout.packed_dim])
-        steps = [1 << fields[0][axis] for axis in layout.axis_map[:3]]
-        steps[layout.packed_dim] = 1
+        by_dim = [1 << fields[0][axis] for axis in layout.axis_map[:3]]
+        by_dim[layout.packed_dim] = 1
         inner = layout.axis_map[3]
         length = layout.sizes[-1 - inner] if inner < rank else 1
-        steps.append(steps[inner] * (round_up(length) if inner == layout.packed_dim else length))
+        by_dim.append(by_dim[inner] * (round_up(length) if inner == layout.packed_dim else length))
         corner = sum(n - 1 << shift for n, shift in zip(layout.extents, fields[0])) + 3
-        return cls(resource, dtype, layout.sizes, tuple(reversed(steps[:rank])), 0, fields, corner)
+        return cls(resource, dtype, layout.sizes, tuple(reversed(by_dim[:rank])), 0, fields, corner)
 
     @classmethod
     def contiguous(cls, buffer: Buffer, dtype: str, sizes: Shape) -> "Tensor":
@@ -105,6 +105,11 @@ class Tensor(NamedTuple):
     @classmethod
     def literal(cls, value: Scalar | None, dtype: str) -> "Tensor":
         return cls(Literal(value), dtype)
+
+    @classmethod
+    def without_memory(cls, sizes: Shape, dtype: str) -> "Tensor":
+        """Zeros, which is what a tensor of no elements is stored as."""
+        return cls.literal(0, dtype).expand(sizes)
 
     @property
     def memory(self) -> Resource | None:
@@ -126,7 +131,7 @@ class Tensor(NamedTuple):
 
     @property
     def dim_order(self) -> Shape:
-        """From the slowest dim to the fastest. Dims that do not move count as slowest."""
+        """The dims from the largest stride to the least. Broadcast and single dims come first."""
         return _dim_order(self.sizes, self.strides)
 
     @property
@@ -156,14 +161,19 @@ class Tensor(NamedTuple):
         return self.strided([self.sizes[d] for d in dims], [self.strides[d] for d in dims])
 
     def transpose(self) -> "Tensor":
-        """With its last two dims swapped."""
+        """A view with the last two dims swapped."""
         return self.permute([*range(len(self.sizes) - 2), -1, -2])
 
     def expand(self, sizes: Shape) -> "Tensor":
         if sizes == self.sizes:
             return self
-        kept = [stride * (size != 1) for size, stride in zip(self.sizes, self.strides)]
+        kept = [0 if size == 1 else stride for size, stride in zip(self.sizes, self.strides)]
         return self.strided(sizes, [0] * (len(sizes) - len(kept)) + kept)
+
+    def along_channels(self, sizes: Shape) -> "Tensor":
+        """A vector, or an absent one, broadcast to these sizes so that it lies along dim 1."""
+        stride = self.strides[0] if self.sizes else 0
+        return self.strided(sizes, [stride if dim == 1 else 0 for dim in range(len(sizes))])
 
     def unsqueeze(self, dim: int) -> "Tensor":
         sizes, strides = self.sizes, self.strides
@@ -180,13 +190,13 @@ class Tensor(NamedTuple):
         return self.strided(sizes, strides, indices.start * stride if indices else 0)
 
     def split(self, dim: int, count: int) -> "Tensor":
-        """With one dim as two, of which the outer has size `count`."""
+        """A view with `dim` split in two, of which the outer has size `count`."""
         inner, stride = self.sizes[dim] // count, self.strides[dim]
         sizes = with_size(self.sizes, dim, count, inner)
         return self.strided(sizes, with_size(self.strides, dim, stride * inner, stride))
 
     def reshape(self, sizes: Shape) -> "Tensor | None":
-        """None if no strides give that view."""
+        """A view with these sizes, or None if no strides can give one."""
         if 0 in sizes:
             return self.strided(sizes, [0] * len(sizes))
         runs: list[tuple[int, int]] = []  # Evenly spaced elements: how many, and how far apart.
@@ -200,6 +210,6 @@ class Tensor(NamedTuple):
                 left, stride = runs.pop()
             if left % size:
                 return None
-            strides.append(stride * (size > 1))
+            strides.append(stride if size > 1 else 0)
             left, stride = left // size, stride * size
         return self.strided(sizes, strides[::-1])

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from texeltwin.accelerated.kernels.dispatch import Access, Choice, in_eights, lanes, space
 from texeltwin.accelerated.kernels.tensor import Tensor, channels_last
-from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.context import Constant, Context, Prepack
+from texeltwin.accelerated.lowering.each import copy, each_texel
 from texeltwin.accelerated.lowering.gemm import epilogue
 from texeltwin.accelerated.lowering.gemm.epilogue import Epilogue
 from texeltwin.accelerated.lowering.gemm.tiles import Product
 from texeltwin.accelerated.lowering.gemm.tuning import dispatch_product
-from texeltwin.accelerated.ops.normalization import per_channel
+from texeltwin.accelerated.lowering.registry import lowers
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.graph import Placement
 from texeltwin.reference.layout import ceil_div, round_up
@@ -77,28 +78,31 @@ def _two_dims(x: Tensor) -> Tensor:
     return x if len(x.sizes) == 4 else x.unsqueeze(2)
 
 
-def _prepack(conv: _Conv, method: str, step: Step, weight: Tensor, packed: Tensor) -> Tensor:
+def _prepack(conv: _Conv, method: str, ctx: Context, weight: Tensor, packed: Tensor) -> Tensor:
     params = {
         "method": Choice(method, CONV_METHODS),
         "kernel": conv.kernel[::-1],
         "group_inputs": conv.group_inputs,
         "group_outputs": conv.groups if conv.is_depthwise else conv.group_outputs,
     }
-    return step.each("conv_prepack", packed, {"x": _two_dims(weight)}, params, apart=[-3])
+    return each_texel(ctx, "conv_prepack", packed, {"x": _two_dims(weight)}, params, per_lane=[-3])
 
 
-def _weights(step: Step, conv: _Conv, in_texture: bool) -> Access:
+def _weights(ctx: Context, conv: _Conv, in_texture: bool) -> Access:
     """The prepacked weights, by (group, output texel, input texel, tap row, tap column, input)."""
-    scheduler, name, method = step.scheduler, str(step.node.inputs[1]), conv.method(in_texture)
+    name, method = str(ctx.node.inputs[1]), conv.method(in_texture)
     sizes = conv_packed_sizes(conv.weight_sizes, method, conv.groups)
-    place = Placement("texture_2d" if in_texture else "buffer", packed_dim=2)
+    placement = Placement("texture_2d" if in_texture else "buffer", packed_dim=2)
     prepack = functools.partial(_prepack, conv, method)
-    if name in scheduler.graph.constants:
-        key, how = (name, method, conv.groups, place), (sizes, (method, conv.groups), prepack)
-        packed = scheduler.constant(key, name, lambda: scheduler.graph.constants[name], place, how)
+    if name in ctx.constants:
+        key, how = (
+            (name, method, conv.groups, placement),
+            Prepack(sizes, (method, conv.groups), prepack),
+        )
+        packed = ctx.constant(Constant(key, name, ctx.constants[name].view, placement, how))
     else:
         packed = prepack(
-            step, step.operand(1), step.scratch("weights", sizes, step.meta.dtype, place)
+            ctx, ctx.operand(1), ctx.scratch("weights", sizes, ctx.meta.dtype, placement)
         )
     _, down, along = packed.strides
     (height, width), inputs = conv.kernel, round_up(conv.group_inputs)
@@ -115,7 +119,7 @@ def _weights(step: Step, conv: _Conv, in_texture: bool) -> Access:
 
 
 def _untiled(
-    step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue
+    ctx: Context, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue
 ) -> None:
     params = {
         **conv.window(x),
@@ -125,8 +129,15 @@ def _untiled(
         **after.params,
     }
     inputs: dict[str, Tensor | Access] = {"x": x, "weight": weight, **after.tensors}
-    step.each(
-        "conv", y, inputs, params, apart=range(-5, 0), loops=_untiled_loops(conv), NORMALIZES=1
+    each_texel(
+        ctx,
+        "conv",
+        y,
+        inputs,
+        params,
+        per_lane=range(-5, 0),
+        loops=_untiled_loops(conv),
+        NORMALIZES=1,
     )
 
 
@@ -135,21 +146,21 @@ def _untiled_loops(conv: _Conv) -> int:
 
 
 def _depthwise(
-    step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue
+    ctx: Context, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue
 ) -> None:
     small = max(conv.kernel) <= 7
     tileable = small and conv.dilation[1] == 1 and conv.stride[1] <= 2
     options = (1, 2, _MAX_DEPTHWISE_TILE) if tileable else (1,)
-    # Tiles save loads, but a GPU first needs enough invocations.
-    enough = 0 if step.scheduler.is_cpu else 512 * step.limits.cores
-    tile = step.choose(
+    # Tiles save loads, but a GPU first needs enough threads.
+    enough = ctx.profile.depthwise_threads * ctx.limits.cores
+    tile = ctx.choose(
         "tile", options, lambda: max(t for t in options if t == 1 or y.numel // (4 * t) >= enough)
     )
     batch, channels, height, width = y.sizes
     items = space((batch, ceil_div(channels, 4), height, ceil_div(width, tile)), y.dim_order)
-    step.dispatch(
+    ctx.dispatch(
         "conv_depthwise",
-        ceil_div(items[-1], step.workgroup),
+        ceil_div(items.total, ctx.workgroup),
         lanes(y, -3),
         {"weight": weight, **{name: lanes(t, -3) for name, t in {"x": x, **after.tensors}.items()}},
         {
@@ -162,7 +173,7 @@ def _depthwise(
         },
         loops=_untiled_loops(conv) // 3,
         MAX_TILE=_MAX_DEPTHWISE_TILE,
-        KERNEL_LOOP="UNROLL" if small or not step.specialized else "",
+        KERNEL_LOOP="UNROLL" if small or not ctx.specialized else "",
         NORMALIZES=1,
     )
 
@@ -177,9 +188,10 @@ class _Phase(NamedTuple):
 
 
 def _phases(window: dict[str, Any], axis: int, size: int, transposed: bool) -> Iterator[_Phase]:
-    """Outputs that are `spacing` apart meet pixels with the same taps, and gaps with the rest.
+    """Split a transposed convolution, along one axis, into one plain convolution for each phase.
 
-    Leaving those out saves their work, and keeps an infinite weight from making a NaN of a gap.
+    Outputs that are `spacing` apart meet input pixels with the same taps, and gaps with the rest.
+    Leaving out the gaps saves their work, and keeps an infinite weight from making a NaN of one.
     """
     names = ("kernel", "padding", "dilation", "spacing")
     kernel, padding, dilation, spacing = (window[name][axis] for name in names)
@@ -211,7 +223,9 @@ def _outputs_in_eights(conv: _Conv, weight: Tensor) -> bool:
     return aligned and texel == 4 and not weight.is_texture
 
 
-def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue) -> None:
+def _tiled(
+    ctx: Context, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after: Epilogue
+) -> None:
     window, results = conv.window(x), {"y": y, **after.tensors}
     phases = (_phases(window, i, y.sizes[3 - i], conv.transposed) for i in (0, 1))
     for across, down in itertools.product(*phases):
@@ -238,41 +252,41 @@ def _tiled(step: Step, conv: _Conv, x: Tensor, weight: Access, y: Tensor, after:
             "kernel": (len(across.taps) or 1, len(down.taps) or 1),
             **after.params,
         }
-        steps = len(across.taps) * len(down.taps) * ceil_div(conv.group_inputs, 4)
-        product = Product(conv.groups, y.sizes[0] * height * width, conv.group_outputs, steps)
+        k_steps = len(across.taps) * len(down.taps) * ceil_div(conv.group_inputs, 4)
+        product = Product(conv.groups, y.sizes[0] * height * width, conv.group_outputs, k_steps)
         target, inputs = grouped.pop("y"), {**grouped, "weight": taps}
         wide = in_eights(grouped["x"].tensor, -3) and _outputs_in_eights(conv, taps.tensor)
-        with step.again() as part:
+        with ctx.iteration() as part:
             dispatch_product(
                 part, "conv_tiled", product, target, inputs, params, wide=wide, NORMALIZES=1
             )
 
 
-@lowers("convolution")
-def convolution(step: Step, **attrs: Any) -> Tensor:
-    sizes = step.meta.shape
-    result = step.result(channels_last(len(sizes)))
+@lowers("convolution", reads_image=True, writes_image=True)
+def convolution(ctx: Context, **attrs: Any) -> Tensor:
+    sizes = ctx.meta.shape
+    result = ctx.result(channels_last(len(sizes)))
     if not result.numel:
         return result
-    weight_sizes = step.scheduler.metas[str(step.node.inputs[1])].shape
+    weight_sizes = ctx.metas[str(ctx.node.inputs[1])].shape
     if len(sizes) == 3:
         attrs, weight_sizes = as_2d(attrs), (*weight_sizes[:2], 1, weight_sizes[2])
-    conv, x, y = _Conv(weight_sizes, **attrs), _two_dims(step.operand(0)), _two_dims(result)
-    bias = step.operand(2, place=Placement("texture_2d" if y.is_texture else None, packed_dim=0))
-    tensors, params = epilogue.fused(step, per_channel(bias, sizes))
+    conv, x, y = _Conv(weight_sizes, **attrs), _two_dims(ctx.operand(0)), _two_dims(result)
+    bias = ctx.operand(2, placement=Placement("texture_2d" if y.is_texture else None, packed_dim=0))
+    tensors, params = epilogue.fused(ctx, bias.along_channels(sizes))
     after = Epilogue({name: _two_dims(t) for name, t in tensors.items()}, params)
-    weight = _weights(step, conv, y.is_texture)
+    weight = _weights(ctx, conv, y.is_texture)
     # The tuned kernels write texels of four channels of one group.
     whole_texels = conv.is_depthwise or conv.groups == 1 or conv.group_outputs % 4 == 0
     suits = not y.is_texture or (y.lane_dim == -3 and whole_texels)
     tuned = _depthwise if conv.is_depthwise else _tiled
-    too_long = 4 * _untiled_loops(conv) > step.max_loops
-    if suits and (too_long or step.choose("tuned", (True, True, True, False), lambda: True)):
-        tuned(step, conv, x, weight, y, after)
+    too_long = 4 * _untiled_loops(conv) > ctx.max_loops
+    if suits and (too_long or ctx.choose("tuned", (True, True, True, False), lambda: True)):
+        tuned(ctx, conv, x, weight, y, after)
     elif too_long:
-        detour = step.scratch("channels last", y.sizes, y.dtype, order=channels_last(4))
-        tuned(step, conv, x, weight, detour, after)
-        step.copy(detour, y)
+        detour = ctx.scratch("channels last", y.sizes, y.dtype, order=channels_last(4))
+        tuned(ctx, conv, x, weight, detour, after)
+        copy(ctx, detour, y)
     else:
-        _untiled(step, conv, x, weight, y, after)
+        _untiled(ctx, conv, x, weight, y, after)
     return result

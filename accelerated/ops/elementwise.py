@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from texeltwin.accelerated.kernels.dispatch import Choice
 from texeltwin.accelerated.kernels.tensor import Tensor
-from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.context import Context
+from texeltwin.accelerated.lowering.each import copy, pointwise
+from texeltwin.accelerated.lowering.registry import lowers
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.ops import OPS
 
@@ -31,19 +33,20 @@ _CHOICES = {
 }
 
 
-def result_like(step: Step, operands: Sequence[Tensor]) -> Tensor:
+def result_like(ctx: Context, operands: Sequence[Tensor]) -> Tensor:
     """The result, laid out like the first operand that has all its dims."""
-    shape = step.meta.shape
-    return step.result(next((x.dim_order for x in operands if x.sizes == shape), ()))
+    shape = ctx.meta.shape
+    return ctx.result(next((x.dim_order for x in operands if x.sizes == shape), ()))
 
 
 @lowers(*(op for group in _GROUPS for op in group))
-def elementwise(step: Step) -> Tensor:
-    operands, op = step.operands(), step.node.op
+def elementwise(ctx: Context) -> Tensor:
+    operands, op = ctx.operands(), ctx.node.op
     dtype = operands[0].dtype
-    return step.map(
+    return pointwise(
+        ctx,
         "elementwise",
-        result_like(step, operands),
+        result_like(ctx, operands),
         dict(zip(("x", "second", "third"), operands)),
         {"op": _CHOICES[op, dtype]},
         failure="integer division by zero" if op in _DIVISIONS and dtype not in FLOATS else "",
@@ -52,13 +55,14 @@ def elementwise(step: Step) -> Tensor:
 
 
 @lowers("where")
-def where(step: Step) -> Tensor:
-    operands = step.operands()
+def where(ctx: Context) -> Tensor:
+    operands = ctx.operands()
     inputs = dict(zip(("condition", "chosen", "otherwise"), operands))
-    return step.map("where", result_like(step, operands[::-1]), inputs)
+    return pointwise(ctx, "where", result_like(ctx, operands[::-1]), inputs)
 
 
-@lowers("cast", "clone")
-def cast(step: Step, dtype: str = "") -> Tensor:
-    x = step.operand(0)
-    return step.copy(x, step.result(x.dim_order))
+@lowers("cast", reads_staging=True)
+@lowers("clone")
+def cast(ctx: Context, dtype: str = "") -> Tensor:
+    x = ctx.operand(0)
+    return copy(ctx, x, ctx.result(x.dim_order))

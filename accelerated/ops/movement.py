@@ -1,4 +1,4 @@
-"""Most of these are views, and cost nothing on the device."""
+"""Ops that move elements. Most are views, which cost nothing on the device."""
 
 import bisect
 import itertools
@@ -6,7 +6,9 @@ from typing import Any
 
 from texeltwin.accelerated.kernels.dispatch import index, unit
 from texeltwin.accelerated.kernels.tensor import Tensor
-from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.context import Context
+from texeltwin.accelerated.lowering.each import copy, each_texel
+from texeltwin.accelerated.lowering.registry import lowers
 from texeltwin.accelerated.ops.elementwise import result_like
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.op import with_size
@@ -14,59 +16,59 @@ from texeltwin.reference.ops.movement import sliced
 
 
 @lowers("reshape")
-def reshape(step: Step, *, shape: Shape) -> Tensor:
-    x, sizes = step.operand(0), step.meta.shape
+def reshape(ctx: Context, *, shape: Shape) -> Tensor:
+    x, sizes = ctx.operand(0), ctx.meta.shape
     if view := x.reshape(sizes):
         return view
-    y = step.result()
+    y = ctx.result()
     if target := y.reshape(x.sizes) if not y.is_texture else None:
-        step.copy(x, target)
+        copy(ctx, x, target)
         return y
-    flat = step.copy(x, step.scratch("contiguous", x.sizes, x.dtype)).reshape(sizes)
+    flat = copy(ctx, x, ctx.scratch("contiguous", x.sizes, x.dtype)).reshape(sizes)
     assert flat
-    return step.copy(flat, y)
+    return copy(ctx, flat, y)
 
 
 @lowers("permute")
-def permute(step: Step, *, dims: Shape) -> Tensor:
-    return step.operand(0).permute(dims)
+def permute(ctx: Context, *, dims: Shape) -> Tensor:
+    return ctx.operand(0).permute(dims)
 
 
 @lowers("unsqueeze")
-def unsqueeze(step: Step, *, dim: int) -> Tensor:
-    return step.operand(0).unsqueeze(dim)
+def unsqueeze(ctx: Context, *, dim: int) -> Tensor:
+    return ctx.operand(0).unsqueeze(dim)
 
 
 @lowers("select")
-def select(step: Step, *, dim: int, index: int) -> Tensor:
-    x = step.operand(0)
+def select(ctx: Context, *, dim: int, index: int) -> Tensor:
+    x = ctx.operand(0)
     return x.strided(
-        step.meta.shape, with_size(x.strides, dim), index % x.sizes[dim] * x.strides[dim]
+        ctx.meta.shape, with_size(x.strides, dim), index % x.sizes[dim] * x.strides[dim]
     )
 
 
 @lowers("expand")
-def expand(step: Step, *, shape: Shape) -> Tensor:
-    return step.operand(0).expand(step.meta.shape)
+def expand(ctx: Context, *, shape: Shape) -> Tensor:
+    return ctx.operand(0).expand(ctx.meta.shape)
 
 
 @lowers("slice")
-def slice_(step: Step, /, *, dim: int, **ends: Any) -> Tensor:
-    x = step.operand(0)
+def slice_(ctx: Context, /, *, dim: int, **ends: Any) -> Tensor:
+    x = ctx.operand(0)
     return x.slice(dim, sliced(x.sizes[dim], **ends))
 
 
 @lowers("flip")
-def flip(step: Step, *, dims: Shape) -> Tensor:
-    x = step.operand(0)
+def flip(ctx: Context, *, dims: Shape) -> Tensor:
+    x = ctx.operand(0)
     for dim in dims:
         x = x.slice(dim, range(x.sizes[dim])[::-1])
     return x
 
 
 @lowers("unfold")
-def unfold(step: Step, /, *, dim: int, **window: int) -> Tensor:
-    x, sizes = step.operand(0), step.meta.shape
+def unfold(ctx: Context, /, *, dim: int, **window: int) -> Tensor:
+    x, sizes = ctx.operand(0), ctx.meta.shape
     stride = x.strides[dim]
     return x.strided(
         sizes, (*with_size(x.strides, dim, stride * min(window["step"], x.sizes[dim])), stride)
@@ -74,43 +76,48 @@ def unfold(step: Step, /, *, dim: int, **window: int) -> Tensor:
 
 
 def _paste(
-    step: Step, x: Tensor, background: Tensor, y: Tensor, corner: Shape, steps: Shape
+    ctx: Context, x: Tensor, background: Tensor, y: Tensor, corner: Shape, intervals: Shape
 ) -> Tensor:
     moved = zip(x.sizes, y.sizes, corner)
-    apart = [
+    per_lane = [
         dim
         for dim, (size, whole, start) in enumerate(moved, -len(corner))
         if start or size != whole
     ]
-    params = {"corner": index(corner), "steps": index(steps, 1), "sizes": index(x.sizes, 1)}
-    return step.each(
-        "paste", y, {"x": x, "background": background.expand(y.sizes)}, params, apart=apart
+    params = {"corner": index(corner), "intervals": index(intervals, 1), "sizes": index(x.sizes, 1)}
+    return each_texel(
+        ctx,
+        "paste",
+        y,
+        {"x": x, "background": background.expand(y.sizes)},
+        params,
+        per_lane=per_lane,
     )
 
 
 @lowers("constant_pad_nd")
-def constant_pad_nd(step: Step, *, before: Shape, after: Shape) -> Tensor:
-    x, fill = step.operands()
-    return _paste(step, x, fill, step.result(x.dim_order), before, (1,) * len(before))
+def constant_pad_nd(ctx: Context, *, before: Shape, after: Shape) -> Tensor:
+    x, fill = ctx.operands()
+    return _paste(ctx, x, fill, ctx.result(x.dim_order), before, (1,) * len(before))
 
 
 @lowers("slice_scatter")
-def slice_scatter(step: Step, /, *, dim: int, **ends: Any) -> Tensor:
-    base, source = step.operands()
+def slice_scatter(ctx: Context, /, *, dim: int, **ends: Any) -> Tensor:
+    base, source = ctx.operands()
     places, rank = sliced(base.sizes[dim], **ends), len(base.sizes)
     corner = with_size((0,) * rank, dim, places.start)
-    steps = with_size((1,) * rank, dim, places.step if len(places) > 1 else 1)
-    return _paste(step, source, base, result_like(step, [base]), corner, steps)
+    intervals = with_size((1,) * rank, dim, places.step if len(places) > 1 else 1)
+    return _paste(ctx, source, base, result_like(ctx, [base]), corner, intervals)
 
 
 @lowers("cat")
-def cat(step: Step, *, dim: int) -> Tensor:
-    """Four pieces to a dispatch. A texel holds no more than that, so each is written whole."""
-    pieces = [x for x in step.operands() if x.numel]
-    y = step.result(max(pieces, key=lambda x: x.numel).dim_order if pieces else ())
+def cat(ctx: Context, *, dim: int) -> Tensor:
+    """A dispatch takes four pieces, as many as a texel can span, and so writes whole texels."""
+    pieces = [x for x in ctx.operands() if x.numel]
+    y = ctx.result(max(pieces, key=lambda x: x.numel).dim_order if pieces else ())
     back = dim - len(y.sizes)
     starts = [0, *itertools.accumulate(x.sizes[dim] for x in pieces)]
-    apart = [back] if any(start % 4 for start in starts[:-1]) else []
+    per_lane = [back] if any(start % 4 for start in starts[:-1]) else []
     low = 0
     while low < starts[-1]:
         first = bisect.bisect(starts, low) - 1
@@ -126,6 +133,6 @@ def cat(step: Step, *, dim: int) -> Tensor:
             for name, i in zip(("first", "second", "third", "fourth"), numbers)
         }
         ends = tuple(starts[i + 1] - low for i in numbers)
-        step.each("cat", part, inputs, {"axis": unit(back), "ends": ends}, apart=apart)
+        each_texel(ctx, "cat", part, inputs, {"axis": unit(back), "ends": ends}, per_lane=per_lane)
         low = high
     return y

@@ -1,7 +1,11 @@
+"""Pooling over width and height."""
+
 from typing import Any, NamedTuple
 
 from texeltwin.accelerated.kernels.tensor import Tensor
-from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.context import Context
+from texeltwin.accelerated.lowering.each import each_texel
+from texeltwin.accelerated.lowering.registry import lowers
 from texeltwin.accelerated.ops.reduction import reduce
 from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.layout import ceil_div
@@ -19,9 +23,14 @@ class _Axis(NamedTuple):
 
 
 def _pool(
-    step: Step, x: Tensor, height: _Axis, width: _Axis, include_pad: bool = False, divisor: int = 0
+    ctx: Context,
+    x: Tensor,
+    height: _Axis,
+    width: _Axis,
+    include_pad: bool = False,
+    divisor: int = 0,
 ) -> Tensor:
-    op, y = step.node.op, step.result(x.dim_order)
+    op, y = ctx.node.op, ctx.result(x.dim_order)
     params = dict(zip(_Axis._fields, zip(width, height)))
     shared = {
         **params,
@@ -35,29 +44,31 @@ def _pool(
         kind: dict[str, Any] = {"AVERAGE": int("avg" in op), "INDICES": int("indices" in op)}
         # An adaptive window starts at the output's place times the input's size.
         products = ((n + 1) * axis.adaptive for n, axis in zip(x.sizes[-2:], (height, width)))
-        if not step.always("fits 32 bits", max(products) < 2**31):
+        if not ctx.always("fits 32 bits", max(products) < 2**31):
             kind["USES_INT64"] = 1
-        return step.each(
+        return each_texel(
+            ctx,
             "pool",
             target,
             {"x": source},
             {**shared, "pooled": pooled},
-            apart=(-1, -2),
+            per_lane=(-1, -2),
             loops=loops,
             **kind,
         )
 
     long = height.kernel * width.kernel > _LONG_WINDOW
-    if "indices" in op or not step.choose("passes", (False, False, True), lambda: long):
+    if "indices" in op or not ctx.choose("passes", (False, False, True), lambda: long):
         return run(x, y, (1, 1))
     dtype = "float32" if x.dtype in FLOATS else x.dtype
-    rows = step.scratch("rows", (*x.sizes[:-1], y.sizes[-1]), dtype, order=x.dim_order)
+    rows = ctx.scratch("rows", (*x.sizes[:-1], y.sizes[-1]), dtype, order=x.dim_order)
     return run(run(x, rows, (1, 0)), y, (0, 1))
 
 
-@lowers("max_pool2d", "max_pool2d_indices", "avg_pool2d")
+@lowers("max_pool2d", "avg_pool2d", reads_image=True)
+@lowers("max_pool2d_indices")
 def pool(
-    step: Step,
+    ctx: Context,
     *,
     kernel: Shape,
     stride: Shape,
@@ -68,19 +79,19 @@ def pool(
     divisor: int | None = None,
 ) -> Tensor:
     height, width = map(_Axis, kernel, stride, padding, dilation)
-    return _pool(step, step.operand(0), height, width, count_include_pad, divisor or 0)
+    return _pool(ctx, ctx.operand(0), height, width, count_include_pad, divisor or 0)
 
 
 @lowers("adaptive_avg_pool2d")
-def adaptive_avg_pool2d(step: Step, *, size: Shape) -> Tensor:
-    x = step.operand(0)
+def adaptive_avg_pool2d(ctx: Context, *, size: Shape) -> Tensor:
+    x = ctx.operand(0)
     if size == (1, 1):
         dims = (len(x.sizes) - 2, len(x.sizes) - 1)
         return reduce(
-            step, "add", x, step.result(x.dim_order), dims, float(x.sizes[-2] * x.sizes[-1])
+            ctx, "add", x, ctx.result(x.dim_order), dims, float(x.sizes[-2] * x.sizes[-1])
         )
     # The kernel here only tells how long a window can be.
     height, width = (
         _Axis(ceil_div(n, count or 1) + 1, adaptive=count) for n, count in zip(x.sizes[-2:], size)
     )
-    return _pool(step, x, height, width)
+    return _pool(ctx, x, height, width)

@@ -1,10 +1,13 @@
+"""Reductions and running sums."""
+
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from texeltwin.accelerated.kernels.dispatch import Choice, index, unit
 from texeltwin.accelerated.kernels.tensor import Tensor
-from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.context import Context
+from texeltwin.accelerated.lowering.registry import lowers
 from texeltwin.accelerated.lowering.rows import over_rows
 from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.layout import MAX_RANK, ceil_div
@@ -15,7 +18,7 @@ _CHUNK = 32768
 
 
 def _pass(
-    step: Step,
+    ctx: Context,
     op: str,
     x: Tensor,
     y: Tensor,
@@ -32,29 +35,30 @@ def _pass(
         "row_size": float(length),
         "divisor": 1.0,
         "chunk_axis": index(()),
-        "chunk_steps": length,
+        "chunk_texels": length,
     } | settings
     inputs = {"x": x, "centre": centre or Tensor.literal(None, _wide(x))}
     passes = 2 if params["measure"] and op == "add" and not centre else 1
     return over_rows(
-        step,
+        ctx,
         "reduce",
         y,
         inputs,
         dims,
         params,
         passes=passes,
-        max_steps=params["chunk_steps"],
+        max_texels=params["chunk_texels"],
         dim=dim,
     )
 
 
 def _wide(x: Tensor) -> str:
+    """The dtype of partial results."""
     return "float32" if x.dtype in FLOATS else x.dtype
 
 
 def reduce(
-    step: Step,
+    ctx: Context,
     op: str,
     x: Tensor,
     y: Tensor,
@@ -62,26 +66,28 @@ def reduce(
     divisor: float = 1.0,
     measure: bool = False,
 ) -> Tensor:
-    """See reduce.comp. y has the rank of x."""
+    """Reduce x along `dims` into y, which keeps its rank. reduce.comp explains `measure`."""
     length, rank = math.prod(x.sizes[dim] for dim in dims), len(x.sizes)
-    limit = step.choose("chunk", (_CHUNK, _CHUNK, 8), lambda: _CHUNK)
+    limit = ctx.choose("chunk", (_CHUNK, _CHUNK, 8), lambda: _CHUNK)
     if length <= limit or rank == MAX_RANK or not y.numel:
-        return _pass(step, op, x, y, dims, divisor=divisor, measure=measure)
+        return _pass(ctx, op, x, y, dims, divisor=divisor, measure=measure)
     centre, finds = None, measure and op != "add"
     if measure:
-        centre = step.scratch("centre", y.sizes, _wide(x), order=x.dim_order)
-        reduce(step, op, x, centre, dims, 1.0 if finds else float(length))
+        centre = ctx.scratch("centre", y.sizes, _wide(x), order=x.dim_order)
+        reduce(ctx, op, x, centre, dims, 1.0 if finds else float(length))
     dim = x.lane_dim if -x.lane_dim <= rank else -1
-    # Lanes along a reduced dim make steps of up to four elements.
-    steps = length if rank + dim not in dims else length // x.sizes[dim] * ceil_div(x.sizes[dim], 4)
-    chunk_steps = max(limit // 8, math.isqrt(steps))
-    count = ceil_div(steps, chunk_steps)
-    partials = step.scratch(
-        f"partials {len(step.dispatches)}", (count, *y.sizes), "int32" if finds else _wide(x)
+    # Lanes along a reduced dim make texels of up to four elements.
+    texels = (
+        length if rank + dim not in dims else length // x.sizes[dim] * ceil_div(x.sizes[dim], 4)
     )
-    chunks = {"chunk_axis": unit(-1 - rank), "chunk_steps": chunk_steps, "measure": measure}
+    chunk_texels = max(limit // 8, math.isqrt(texels))
+    count = ceil_div(texels, chunk_texels)
+    partials = ctx.scratch(
+        f"partials {len(ctx.dispatches)}", (count, *y.sizes), "int32" if finds else _wide(x)
+    )
+    chunks = {"chunk_axis": unit(-1 - rank), "chunk_texels": chunk_texels, "measure": measure}
     _pass(
-        step,
+        ctx,
         op,
         x.expand((count, *x.sizes)),
         partials,
@@ -90,15 +96,15 @@ def reduce(
         dim,
         **chunks,
     )
-    _pass(step, "minimum" if finds else op, partials, y.unsqueeze(0), [0], divisor=divisor)
+    _pass(ctx, "minimum" if finds else op, partials, y.unsqueeze(0), [0], divisor=divisor)
     return y
 
 
 @lowers("sum", "mean", "var", "amax", "amin")
-def combine(step: Step, *, dims: Shape, keepdim: bool, correction: float = 0) -> Tensor:
-    x, name = step.operand(0), step.node.op
+def combine(ctx: Context, *, dims: Shape, keepdim: bool, correction: float = 0) -> Tensor:
+    x, name = ctx.operand(0), ctx.node.op
     kept = [dim for dim in range(len(x.sizes)) if keepdim or dim not in dims]
-    y = target = step.result(tuple(kept.index(dim) for dim in x.dim_order if dim in kept))
+    y = target = ctx.result(tuple(kept.index(dim) for dim in x.dim_order if dim in kept))
     for dim in () if keepdim else sorted(dims):
         target = target.unsqueeze(dim)
     op = "maximum" if name.endswith("max") else "minimum" if name.endswith("min") else "add"
@@ -107,17 +113,17 @@ def combine(step: Step, *, dims: Shape, keepdim: bool, correction: float = 0) ->
         if name in ("mean", "var")
         else 1
     )
-    reduce(step, op, x, target, dims, float(count), measure=name in ("var", "argmax", "argmin"))
+    reduce(ctx, op, x, target, dims, float(count), measure=name in ("var", "argmax", "argmin"))
     return y
 
 
 @lowers("argmax", "argmin")
-def arg_extreme(step: Step, *, dim: int, keepdim: bool) -> Tensor:
-    return combine(step, dims=(dim,), keepdim=keepdim)
+def arg_extreme(ctx: Context, *, dim: int, keepdim: bool) -> Tensor:
+    return combine(ctx, dims=(dim,), keepdim=keepdim)
 
 
 @lowers("cumsum")
-def cumsum(step: Step, *, dim: int) -> Tensor:
-    x = step.operand(0)
-    y = step.result(x.dim_order)
-    return over_rows(step, "cumsum", y, {"x": x}, [dim], {}, passes=2, holds=False)
+def cumsum(ctx: Context, *, dim: int) -> Tensor:
+    x = ctx.operand(0)
+    y = ctx.result(x.dim_order)
+    return over_rows(ctx, "cumsum", y, {"x": x}, [dim], {}, passes=2, holds=False)

@@ -1,6 +1,10 @@
+"""Resizing images, and sampling them on a grid."""
+
 from texeltwin.accelerated.kernels.dispatch import Access, Choice
 from texeltwin.accelerated.kernels.tensor import Tensor
-from texeltwin.accelerated.lowering.context import Step, lowers
+from texeltwin.accelerated.lowering.context import Context
+from texeltwin.accelerated.lowering.each import each_texel
+from texeltwin.accelerated.lowering.registry import lowers
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.ops.sampling import (
     GRID_MODES,
@@ -12,9 +16,9 @@ from texeltwin.reference.ops.sampling import (
 
 
 @lowers("upsample_nearest2d", "upsample_bilinear2d")
-def upsample(step: Step, *, size: Shape, scales: Scales, align_corners: bool = False) -> Tensor:
-    x = step.operand(0)
-    bilinear = int(step.node.op == "upsample_bilinear2d")
+def upsample(ctx: Context, *, size: Shape, scales: Scales, align_corners: bool = False) -> Tensor:
+    x = ctx.operand(0)
+    bilinear = int(ctx.node.op == "upsample_bilinear2d")
     if bilinear:
         row_step, column_step = map(linear_step, x.sizes[-2:], size, scales, [align_corners] * 2)
     else:
@@ -25,27 +29,34 @@ def upsample(step: Step, *, size: Shape, scales: Scales, align_corners: bool = F
         "column_step": column_step,
         "align_corners": align_corners,
     }
-    return step.each(
-        "upsample", step.result(x.dim_order), {"x": x}, params, apart=(-1, -2), BILINEAR=bilinear
+    return each_texel(
+        ctx,
+        "upsample",
+        ctx.result(x.dim_order),
+        {"x": x},
+        params,
+        per_lane=(-1, -2),
+        BILINEAR=bilinear,
     )
 
 
 @lowers("grid_sampler_2d")
-def grid_sampler_2d(step: Step, *, mode: str, padding: str, align_corners: bool) -> Tensor:
-    x, grid = step.operands()
-    batch, row, column, jump = grid.strides
-    points = Access(grid.strided(step.meta.shape, (batch, 0, row, column)))
+def grid_sampler_2d(ctx: Context, *, mode: str, padding: str, align_corners: bool) -> Tensor:
+    x, grid = ctx.operands()
+    batch, row, column, coordinate_stride = grid.strides
+    points = Access(grid.strided(ctx.meta.shape, (batch, 0, row, column)))
     params = {
         "size": (x.sizes[-1], x.sizes[-2]),
-        "grid_jump": jump,
+        "coordinate_stride": coordinate_stride,
         "mode": Choice(mode, GRID_MODES),
         "padding": Choice(padding, GRID_PADDINGS),
         "align_corners": align_corners,
     }
-    return step.each(
+    return each_texel(
+        ctx,
         "grid_sample",
-        step.result(x.dim_order),
+        ctx.result(x.dim_order),
         {"x": x, "grid": points},
         params,
-        apart=(-1, -2, -4),
+        per_lane=(-1, -2, -4),
     )

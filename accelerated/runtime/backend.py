@@ -1,4 +1,4 @@
-"""The Vulkan twin as a backend."""
+"""The Vulkan backend: one device, and the pipelines that its programs share."""
 
 import weakref
 from contextlib import ExitStack, closing
@@ -6,11 +6,12 @@ from pathlib import Path
 
 from texeltwin.accelerated.kernels.pipelines import Pipelines
 from texeltwin.accelerated.kernels.source import Sources
-from texeltwin.accelerated.kernels.specialization import Binder
+from texeltwin.accelerated.kernels.specialization import Specializer
+from texeltwin.accelerated.runtime.bind import Binder
 from texeltwin.accelerated.runtime.program import VulkanProgram
 from texeltwin.accelerated.user_shader.image_copy import has_half_stores
 from texeltwin.accelerated.vulkan.api import closer
-from texeltwin.accelerated.vulkan.descriptors import StandIns
+from texeltwin.accelerated.vulkan.descriptors import DummyDescriptors
 from texeltwin.accelerated.vulkan.device import Device
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.protocol import Options
@@ -33,14 +34,13 @@ class VulkanBackend:
             {"half_stores": has_half_stores(self.device)}
         )
         self.pipelines = cleanup.enter_context(closing(Pipelines(self.device, sources)))
-        self._stand_ins = cleanup.enter_context(closing(StandIns(self.device)))
+        self._dummies = cleanup.enter_context(closing(DummyDescriptors(self.device)))
         self._programs: weakref.WeakSet[VulkanProgram] = weakref.WeakSet()
         cleanup.callback(_close_programs, self._programs)
         self.description = self.device.adapter.description
 
     def binder(self, options: Options) -> Binder:
-        limits = self.device.limits.lowered(options.limits)
-        return Binder(self.device, self.pipelines, self._stand_ins, limits, options)
+        return Binder(self.device, self.pipelines, self._dummies, Specializer(self.device, options))
 
     def compile(
         self, graph: Graph, options: Options, binder: Binder | None = None

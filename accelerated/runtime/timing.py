@@ -1,4 +1,4 @@
-"""The device's own clock around each shader."""
+"""Times each shader by the device's own clock."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -19,7 +19,7 @@ def time_stages(
     if not device.timestamp_bits:
         raise UnsupportedError(f"{device.adapter.name} has no timestamps")
     dispatches = [
-        (stage, *pair) for stage, bound in stages for pair in zip(stage.dispatches, bound)
+        (stage, *pair) for stage, ready in stages for pair in zip(stage.dispatches, ready)
     ]
     count = len(dispatches) + 1
     ticks = ffi.new("uint64_t[]", count)

@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from texeltwin.accelerated.kernels.glslang import compile_glsl
-from texeltwin.accelerated.kernels.pipelines import Pipeline
 from texeltwin.accelerated.kernels.source import expand
-from texeltwin.accelerated.runtime.observe import divide
 from texeltwin.accelerated.user_shader.reflection import MAGIC, Slot
-from texeltwin.accelerated.vulkan.api import NULL, create, ffi, number, vk
-from texeltwin.accelerated.vulkan.commands import POISON, Bound, Commands, Queue
+from texeltwin.accelerated.vulkan.api import NULL, address_of, create, ffi, vk
+from texeltwin.accelerated.vulkan.commands import POISON, Commands, Queue, ReadyDispatch
 from texeltwin.accelerated.vulkan.descriptors import DescriptorSets
 from texeltwin.accelerated.vulkan.device import Device
 from texeltwin.accelerated.vulkan.memory import (
@@ -28,6 +26,8 @@ from texeltwin.accelerated.vulkan.memory import (
     Resource,
     Use,
 )
+from texeltwin.accelerated.vulkan.pipeline import Pipeline
+from texeltwin.accelerated.vulkan.readback import read_back
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.layout import Layout
@@ -81,7 +81,7 @@ class Launch(NamedTuple):
     workgroups: Shape
     # How many texels longer than the tensor each image is, as it would be after a shrink.
     spare: int
-    # Invocations along each axis of a workgroup.
+    # Threads along each axis of a workgroup.
     local_size: Shape = (1, 1, 1)
 
 
@@ -119,7 +119,7 @@ class Launcher:
     def __init__(self, device: Device) -> None:
         self._device, self._queue = device, Queue(device)
         # The defaults are those of ExecuTorch's sampler: nearest, and repeating.
-        self._sampler = number(create("Sampler", device.handle))
+        self._sampler = address_of(create("Sampler", device.handle))
         self._pipelines: dict[object, Pipeline] = {}
 
     def _require_room(self, launch: Launch) -> None:
@@ -130,7 +130,7 @@ class Launcher:
         sides, most = tuple(limits.maxComputeWorkGroupSize), limits.maxComputeWorkGroupInvocations
         require(
             math.prod(size) <= most and all(map(operator.le, size, sides)),
-            f"the device's workgroups have at most {most} invocations within {sides}, not {size}",
+            f"the device's workgroups have at most {most} threads within {sides}, not {size}",
         )
         buffers = sum(not x.layout.is_texture for x in launch.operands)
         most = self._device.limits.storage_buffers
@@ -186,12 +186,14 @@ class Launcher:
                 )
             x, y, z = launch.workgroups
             commands.dispatch(
-                Bound(launch.shader, pipeline, handle, (x, y), resources[1:], resources[:1], z)
+                ReadyDispatch(
+                    launch.shader, pipeline, handle, (x, y), resources[1:], resources[:1], z
+                )
             )
             commands.copy(resources[0], staging[0])
             commands.run()
             output = launch.operands[0]
-            return divide(resources[0], output.dtype, output.layout, staging[0].mapped, True)
+            return read_back(resources[0], output.dtype, output.layout, staging[0].mapped, True)
 
     def close(self) -> None:
         for pipeline in self._pipelines.values():

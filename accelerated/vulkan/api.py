@@ -66,7 +66,7 @@ def create(kind: str, device: Any, **fields: Any) -> Any:
 
 
 def listed(function: Any, item: str, *arguments: Any) -> Any:
-    """The array that an enumerating call fills."""
+    """Call an enumerating function twice: for the count, and then for the array of `item`."""
     count = ffi.new("uint32_t*")
     function(*arguments, count, NULL)
     items = ffi.new(f"{item}[]", count[0])
@@ -81,5 +81,5 @@ def text(chars: Any) -> str:
     return str(ffi.string(chars).decode(errors="replace"))
 
 
-def number(handle: Any) -> int:
+def address_of(handle: Any) -> int:
     return int(ffi.cast("uintptr_t", handle))

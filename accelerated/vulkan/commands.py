@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from texeltwin.accelerated.kernels.pipelines import Pipeline
 from texeltwin.accelerated.vulkan.api import NULL, check, create, ffi, new, vk
 from texeltwin.accelerated.vulkan.device import Device
 from texeltwin.accelerated.vulkan.memory import WHOLE_IMAGE, Buffer, Image, Region, Resource
+from texeltwin.accelerated.vulkan.pipeline import Pipeline
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.protocol import Command, Hazard
 
-# Bytes of this are NaN in both float types.
+# The byte that fills memory which must not be read. It makes a NaN in fp32 and in fp16.
 POISON = 0xFF
 _COMPUTE_STAGE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 _ALL_STAGES = _COMPUTE_STAGE | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -34,8 +34,8 @@ _MAX_PENDING = 128
 Grid = tuple[int, int]
 
 
-class Bound(NamedTuple):
-    """A dispatch that is ready to record."""
+class ReadyDispatch(NamedTuple):
+    """A dispatch with its pipeline and descriptor set, ready to record."""
 
     shader: str
     pipeline: Pipeline
@@ -49,8 +49,8 @@ class Bound(NamedTuple):
     flags: Array | None = None
 
 
-def hazards_of(dispatches: Iterable[Bound]) -> Hazard:
-    """What these have reported when they ran."""
+def hazards_of(dispatches: Iterable[ReadyDispatch]) -> Hazard:
+    """The hazards that these dispatches reported when they ran."""
     found = 0
     for x in dispatches:
         found |= 0 if x.flags is None else int(x.flags[0])
@@ -70,7 +70,7 @@ def _overlap(regions: Iterable[Region], pending: Sequence[Region]) -> bool:
 
 
 class Queue:
-    """One user's way to the device: its command pool and its fence."""
+    """A command pool and a fence. Each program has its own, so that threads share neither."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -83,7 +83,7 @@ class Queue:
 
 
 class Commands:
-    """Record, then `run` any number of times.
+    """A command buffer. Record into it, and then `run` it any number of times.
 
     Each of the `fresh` images has undefined contents at the start, because it is new or shares its
     memory, and so takes the general layout just before it is first written.
@@ -100,8 +100,8 @@ class Commands:
         self._reads: list[Region] = []
         self._writes: list[Region] = []
         self._submission = None
-        # Each dispatch, and the images of each barrier.
-        self._script: list[Bound | Sequence[Image]] = []
+        # What was recorded: each dispatch, and for each barrier the images whose layout it changed.
+        self._script: list[ReadyDispatch | Sequence[Image]] = []
         self._grids: list[Grid] = []
         self._handles = ffi.new("VkCommandBuffer*")
         info = new("CommandBufferAllocateInfo", commandPool=queue.pool, commandBufferCount=1)
@@ -140,7 +140,7 @@ class Commands:
         return ffi.new("VkImageMemoryBarrier[]", [x[0] for x in moves])
 
     def discard(self, resources: Iterable[Resource]) -> None:
-        """Ready these for writing, all at once, whatever they held."""
+        """Make these resources ready for writing, with one barrier. Their contents are lost."""
         if images := [x for x in resources if isinstance(x, Image)]:
             self.barrier(images)
 
@@ -151,6 +151,7 @@ class Commands:
             self.copy(source, target)
 
     def _touch(self, reads: Sequence[Resource], writes: Sequence[Resource]) -> None:
+        """Note the next command's accesses, after a barrier if they conflict with earlier ones."""
         read, written = _regions(reads), _regions(writes)
         fresh = [x for x in writes if isinstance(x, Image) and x in self._fresh]
         if (
@@ -164,28 +165,28 @@ class Commands:
         self._reads += read
         self._writes += written
 
-    def dispatch(self, *dispatches: Bound) -> Self:
-        for bound in dispatches:
-            self._touch(bound.reads, bound.writes)
-            self._dispatch(bound, bound.grid)
-            self._script.append(bound)
-            self._grids.append(bound.grid)
+    def dispatch(self, *dispatches: ReadyDispatch) -> Self:
+        for ready in dispatches:
+            self._touch(ready.reads, ready.writes)
+            self._dispatch(ready, ready.grid)
+            self._script.append(ready)
+            self._grids.append(ready.grid)
         return self
 
-    def _dispatch(self, bound: Bound, grid: Grid) -> None:
-        handle, pipeline = self.handle, bound.pipeline
+    def _dispatch(self, ready: ReadyDispatch, grid: Grid) -> None:
+        handle, pipeline = self.handle, ready.pipeline
         vk.vkCmdBindPipeline(handle, _BIND_POINT, pipeline.handle)
         vk.vkCmdBindDescriptorSets(
-            handle, _BIND_POINT, pipeline.layout, 0, 1, bound.descriptor_set, 0, NULL
+            handle, _BIND_POINT, pipeline.layout, 0, 1, ready.descriptor_set, 0, NULL
         )
-        vk.vkCmdDispatch(handle, grid[0], grid[1], bound.depth)
+        vk.vkCmdDispatch(handle, grid[0], grid[1], ready.depth)
 
-    def again(self, grids: list[Grid]) -> "Commands":
-        """The same dispatches and barriers, with other grids."""
+    def with_grids(self, grids: list[Grid]) -> "Commands":
+        """A new recording of the same dispatches and barriers, with other workgroup counts."""
         other, each = Commands(self._queue), iter(grids)
         other._script, other._grids = self._script, grids
         for x in self._script:
-            if isinstance(x, Bound):
+            if isinstance(x, ReadyDispatch):
                 other._dispatch(x, next(each))
             else:
                 other._barrier(x)
@@ -197,7 +198,7 @@ class Commands:
         grids = iter(self._grids)
         return [
             Command(x.shader, _regions(x.reads), _regions(x.writes), next(grids)[0])
-            if isinstance(x, Bound)
+            if isinstance(x, ReadyDispatch)
             else None
             for x in self._script
         ]

@@ -1,15 +1,15 @@
-"""Descriptor sets, and what fills the bindings that a dispatch does not use."""
+"""Descriptor sets, and dummy descriptors for the bindings that a dispatch does not use."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from typing import Any
 
-from texeltwin.accelerated.kernels.pipelines import Pipeline
 from texeltwin.accelerated.vulkan.api import NULL, check, create, ffi, new, vk
 from texeltwin.accelerated.vulkan.commands import Commands, Queue
 from texeltwin.accelerated.vulkan.device import Device
 from texeltwin.accelerated.vulkan.memory import IMAGE_FORMATS, Buffer, Heap, Image, Use
+from texeltwin.accelerated.vulkan.pipeline import Pipeline
 
 _DESCRIPTOR_TYPES = (
     vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER,
@@ -18,12 +18,12 @@ _DESCRIPTOR_TYPES = (
     vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE,
     vk.VK_DESCRIPTOR_TYPE_COMBINED_IMAGE_SAMPLER,
 )
-# A pipeline, and whatever else decides a set's contents.
+# A binding signature: a pipeline, and whatever else decides the contents of its descriptor set.
 Key = tuple[Pipeline, *tuple[Hashable, ...]]
 
 
 class DescriptorSets:
-    """A resize changes no resource, so the shapes of one program mostly share their sets."""
+    """A cache of descriptor sets. A resize changes no resource, so shapes mostly share them."""
 
     def __init__(self, device: Device) -> None:
         self._device = device.handle
@@ -31,7 +31,7 @@ class DescriptorSets:
         self._sets: dict[Key, Any] = {}
 
     def get(self, keys: Sequence[Key], descriptors: Callable[[int], bytes]) -> list[Any]:
-        """A pointer to the set of each key. `descriptors` packs those of the i-th."""
+        """A pointer to the set for each key. `descriptors(i)` packs the contents of the i-th."""
         missing = [i for i, key in enumerate(keys) if key not in self._sets]
         for i, handle in zip(missing, self._allocate([keys[i][0] for i in missing])):
             data = ffi.from_buffer(descriptors(i))
@@ -64,16 +64,16 @@ class DescriptorSets:
         return list(sets)
 
     def close(self) -> None:
-        """It can be used again afterwards, as it must be once resources have moved."""
+        """Free every set, as is needed once resources have moved. The cache stays usable."""
         self._sets.clear()
         while self._pools:
             vk.vkDestroyDescriptorPool(self._device, self._pools.pop(), NULL)
 
 
-class StandIns:
-    """What to bind for the storages that a generic kernel declares and does not use.
+class DummyDescriptors:
+    """Tiny resources, to bind for the storages that a generic kernel declares and does not use.
 
-    Validation takes every writable binding as written, so no two outputs share a stand-in.
+    Validation takes every writable binding as written, so no two outputs share a dummy.
     """
 
     def __init__(self, device: Device) -> None:
@@ -83,7 +83,7 @@ class StandIns:
         self._known: dict[tuple[str, int, bool], dict[str, bytes]] = {}
 
     def get(self, dtype: str, serial: int, as_bits: bool) -> dict[str, bytes]:
-        """A descriptor for each storage."""
+        """A descriptor for each storage. Each `serial` has resources of its own."""
         if (key := (dtype, serial, as_bits)) not in self._known:
             with self._lock:
                 self._known[key] = self._make(dtype, as_bits)
@@ -91,7 +91,7 @@ class StandIns:
 
     def _make(self, dtype: str, as_bits: bool) -> dict[str, bytes]:
         buffer = Buffer(1)
-        # See `guarded` in slots.py for why no side is a power of two.
+        # See `guarded` in memory_plan.py for why no side is a power of two.
         extents = {"texture_3d": (3, 3, 3), "texture_2d": (3, 3, 1)}
         images = [Image(x, dtype, extents[x], as_bits) for x in extents if dtype in IMAGE_FORMATS]
         self._heaps.append(Heap(self._device, Use.DEVICE, [buffer, *images]))

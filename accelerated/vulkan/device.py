@@ -32,9 +32,9 @@ _PLAIN_MEMORY = (
     | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 )
 _TYPICAL_CORES = {"discrete GPU": 48, "CPU": 1}
-# One invocation that loops much longer than this runs for seconds, and its driver may give up.
+# One shader thread that loops much longer than this runs for seconds, and its driver may give up.
 _SAFE_ITERATIONS = 2**21
-# A thread that sleeps on a fence can take 0.1 ms to wake, so a short run is awaited awake.
+# A thread that sleeps on a fence can take 0.1 ms to wake, so it first polls for this long.
 _POLL_SECONDS = 0.004
 
 
@@ -54,9 +54,8 @@ class Device:
         self._memory_flags = [x.propertyFlags for x in self._memory.memoryTypes][
             : self._memory.memoryTypeCount
         ]
-        self.is_old_lavapipe = (
-            "llvmpipe" in self.adapter.name and self.adapter.properties.driverVersion >> 22 < 26
-        )
+        self.is_lavapipe = "llvmpipe" in self.adapter.name
+        self.is_old_lavapipe = self.is_lavapipe and self.adapter.properties.driverVersion >> 22 < 26
         self._queue_lock = threading.Lock()
         self.limits = self._read_limits()
 
@@ -74,7 +73,7 @@ class Device:
         )
         self._extensions = {text(x.extensionName) for x in offered}
         self.features: set[str] = set()
-        # A portability driver must be told that we know what it is.
+        # A driver that offers the portability subset requires it to be enabled.
         names = list(self._extensions & {"VK_KHR_portability_subset", _FLOAT_CONTROLS})
         chain = [NULL]
         for struct, (extension, *members) in _FEATURES.items():
@@ -113,7 +112,7 @@ class Device:
         self.handle, self._queue = handle[0], queue[0]
 
     def _query(self, kind: str, struct: str) -> Any:
-        """One struct of the adapter's Features or Properties."""
+        """Query one struct of the adapter's. `kind` is "Features" or "Properties"."""
         answer = new(f"PhysicalDevice{struct}")
         query = new(f"PhysicalDevice{kind}2", pNext=answer)
         getattr(vk, f"vkGetPhysicalDevice{kind}2")(self.adapter.handle, query)
@@ -171,7 +170,7 @@ class Device:
         return max((side for side in sides if side in (8, 16)), default=0)
 
     def memory_types(self, allowed: int, required: int, preferred: int) -> list[int]:
-        """The memory types that will do, the best first."""
+        """The usable memory types among the bits of `allowed`, the best first."""
         flags = self._memory_flags
         plain = (i for i, x in enumerate(flags) if not x & ~_PLAIN_MEMORY)
         usable = [i for i in plain if allowed >> i & 1 and flags[i] & required == required]

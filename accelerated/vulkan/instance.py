@@ -1,6 +1,5 @@
 """The Vulkan instance, its validation messages, and the choice of a physical device."""
 
-import os
 from typing import Any, NamedTuple
 
 from texeltwin.accelerated.vulkan.api import NULL, api_version, check, ffi, listed, new, text, vk
@@ -31,33 +30,46 @@ def names_array(names: list[str]) -> tuple[Any, list[Any]]:
     return ffi.new("char*[]", strings), strings
 
 
+def _extensions(layer: Any) -> set[str]:
+    found = listed(vk.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", layer)
+    return {text(x.extensionName) for x in found}
+
+
+def _validation_settings() -> tuple[list[str], list[Any]]:
+    """The extensions to enable, and a struct to chain, followed by all that it points to."""
+    names = ["VK_EXT_debug_utils", "VK_EXT_validation_features"]
+    synchronization = vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
+    checks = ffi.new("VkValidationFeatureEnableEXT[]", [synchronization])
+    features = new(
+        "ValidationFeaturesEXT", enabledValidationFeatureCount=1, pEnabledValidationFeatures=checks
+    )
+    # Recent layers ignore what shaders read and write unless this is set.
+    _, (layer, key) = names_array([VALIDATION_LAYER, "syncval_shader_accesses_heuristic"])
+    on = ffi.new("VkBool32*", 1)
+    setting = ffi.new(
+        "VkLayerSettingEXT*", (layer, key, vk.VK_LAYER_SETTING_TYPE_BOOL32_EXT, 1, on)
+    )
+    settings = new("LayerSettingsCreateInfoEXT", settingCount=1, pSettings=setting)
+    if "VK_EXT_layer_settings" in _extensions(layer):
+        names.append("VK_EXT_layer_settings")
+        features.pNext = settings
+    return names, [features, checks, settings, setting, layer, key, on]
+
+
 class Instance:
     def __init__(self, validate: bool = False) -> None:
         self.messages: list[str] = []
         self._messenger = None
-        available = listed(vk.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL)
-        # MoltenVK is listed only for those who ask.
-        portable = {text(x.extensionName) for x in available} & {"VK_KHR_portability_enumeration"}
-        debugging = ["VK_EXT_debug_utils", "VK_EXT_validation_features"] * validate
+        # The loader lists MoltenVK only to an instance that enables this extension.
+        portable = _extensions(NULL) & {"VK_KHR_portability_enumeration"}
+        debugging, structs = _validation_settings() if validate else ([], [NULL])
         extensions, _strings = names_array([*portable, *debugging])
-        layers, _layer = names_array([VALIDATION_LAYER] * validate)
-        checks = ffi.new(
-            "VkValidationFeatureEnableEXT[]",
-            [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT],
-        )
-        features = new(
-            "ValidationFeaturesEXT",
-            enabledValidationFeatureCount=1,
-            pEnabledValidationFeatures=checks,
-        )
-        if validate:
-            # Recent layers ignore what shaders read and write unless this is set.
-            os.environ.setdefault("VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
+        layers, _layer = names_array([VALIDATION_LAYER] if validate else [])
         application = new("ApplicationInfo", apiVersion=api_version(1, 3))
         info = new(
             "InstanceCreateInfo",
-            pNext=features if validate else NULL,
-            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * len(portable),
+            pNext=structs[0],
+            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
             pApplicationInfo=application,
             enabledLayerCount=len(layers),
             ppEnabledLayerNames=layers,
@@ -109,7 +121,7 @@ class Instance:
         return sorted(found, key=lambda adapter: _PREFERENCE.index(adapter.kind))
 
     def choose(self, wanted: int | str | None) -> Adapter:
-        """By its index in `adapters`, or by part of its description."""
+        """The device with this index in `adapters`, or with this text in its description."""
         adapters, key = self.adapters(), str(wanted or 0).lower()
         if key.isdecimal() and int(key) < len(adapters):
             return adapters[int(key)]

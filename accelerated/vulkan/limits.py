@@ -1,4 +1,4 @@
-"""What a device can do. Lowering these lets small tensors reach the fallbacks."""
+"""What a device can do. A test lowers these, so that small tensors reach the fallback paths."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,16 +12,17 @@ class Limits:
 
     image_2d: int
     image_3d: int
-    # What one descriptor reaches, how many of those a kernel may have, and the largest allocation.
+    # The range of one storage buffer descriptor, and how many of those a kernel may have.
     buffer_bytes: int
     storage_buffers: int
     allocation_bytes: int
     # Workgroups along one axis of a dispatch.
     workgroups: int
+    # Threads in one workgroup.
     invocations: int
     shared_bytes: int
-    # Of all loops together, in one invocation. Past it, older lavapipes silently leave each loop,
-    # and other drivers may lose the device.
+    # Iterations of all loops together, in one thread. Past this, older lavapipes silently
+    # leave each loop, and other drivers may lose the device.
     loop_iterations: int
     # Workgroups that run at once. Vulkan has no portable query for this, so it only guides tuning.
     cores: int
@@ -29,10 +30,10 @@ class Limits:
     storage_16bit: int
     # Without it, 64-bit integers are emulated.
     int64: int
-    # It can be told to keep NaN, infinity and -0: in fp32, and also in conversions to fp16.
+    # Whether shaders can preserve NaN, infinity and -0: in fp32, and in conversions to fp16.
     float_controls: int
     float16: int
-    # Its stores to fp16 images passed `image_copy.py`. If not, they are written as integers.
+    # Whether stores to fp16 images work. If not, those images are written as integers.
     half_stores: int
     # The side of the square fp16 cooperative matrices with fp32 sums, or 0.
     cooperative: int

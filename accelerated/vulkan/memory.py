@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from texeltwin.accelerated.vulkan.api import NULL, check, create, ffi, new, number, vk
+from texeltwin.accelerated.vulkan.api import NULL, address_of, check, create, ffi, new, vk
 from texeltwin.accelerated.vulkan.device import Device
 from texeltwin.accelerated.vulkan.offsets import Lifetime, arrange
 from texeltwin.reference.dtypes import DTYPES, Array, Shape
@@ -49,7 +49,7 @@ pack_descriptor = struct.Struct("3Q").pack
 
 
 class Use(Enum):
-    """The memory properties that are required, and those preferred."""
+    """What a heap is for, as the memory properties that it requires and those that it prefers."""
 
     DEVICE = (0, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
     UPLOAD = (_HOST, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
@@ -62,7 +62,7 @@ class Buffer:
     storage = "buffer"
     handle: Any
     # The handle as an integer, for descriptors.
-    number: int
+    address: int
     offset: int
     region: Region
     # Its bytes, in a heap that the host can see.
@@ -73,8 +73,8 @@ class Buffer:
         self.nbytes = round_up(max(nbytes, 1), 32)
 
     def descriptors(self, page_bytes: int) -> bytes:
-        """One for each page: a buffer may be longer than a descriptor can reach."""
-        handle, starts = self.number, range(0, self.nbytes, page_bytes)
+        """One descriptor for each page, since a buffer may be longer than one can reach."""
+        handle, starts = self.address, range(0, self.nbytes, page_bytes)
         if len(starts) == 1:
             return pack_descriptor(handle, self.offset, self.nbytes)
         return b"".join(
@@ -105,7 +105,7 @@ class Image:
         """A caller's VkImage, with sampled and storage usage. `release` leaves it as it is."""
         image = cls(storage, dtype, extents)
         image.handle = handle
-        image.attach(device, (number(handle), 0, 1))
+        image.attach(device, (address_of(handle), 0, 1))
         return image
 
     def create(self, device: Device) -> Any:
@@ -144,7 +144,7 @@ class Image:
 
     def descriptor(self, writable: bool, sampler: int = 0) -> bytes:
         view = self._views[-1 if writable else 0]
-        return pack_descriptor(sampler, number(view), vk.VK_IMAGE_LAYOUT_GENERAL)
+        return pack_descriptor(sampler, address_of(view), vk.VK_IMAGE_LAYOUT_GENERAL)
 
     def release(self, device: Device) -> None:
         while self._views:
@@ -155,7 +155,7 @@ Resource = Buffer | Image
 
 
 class Heap:
-    """Memory for these resources. With `lifetimes`, they share its bytes.
+    """Memory for these resources. With `lifetimes`, those that never meet may share bytes.
 
     It is one allocation, unless that would be larger than the device allows.
     """
@@ -190,7 +190,7 @@ class Heap:
             raise
 
     def _needs(self, resource: Resource) -> tuple[int, int]:
-        """Its size and alignment."""
+        """The size and alignment that a resource needs. This creates an image's handle."""
         if isinstance(resource, Buffer):
             return resource.nbytes, ALIGNMENT
         # A buffer and an image that share a page of this size would alias.
@@ -204,14 +204,14 @@ class Heap:
         """Make one allocation, with these resources in it."""
         device, mapped = self._device, self._allocate(max(end for _, end in ranges.values()))
         memory, buffer = self._memories[-1], self._buffers[-1]
-        key, buffer_number = number(memory), number(buffer)
+        key, address = address_of(memory), address_of(buffer)
         for resource, (start, end) in ranges.items():
             if isinstance(resource, Image):
                 bound = vk.vkBindImageMemory(device.handle, resource.handle, memory, start)
                 check(bound, "vkBindImageMemory")
                 resource.attach(device, (key, start, end))
                 continue
-            resource.handle, resource.number, resource.offset = buffer, buffer_number, start
+            resource.handle, resource.address, resource.offset = buffer, address, start
             resource.region = (key, start, end)
             if mapped is not None:
                 resource.mapped = mapped[start:end]

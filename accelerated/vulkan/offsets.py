@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from texeltwin.reference.layout import round_up
 
-# The first and last step at which a resource is used.
+# When a resource is first and last used, counted in nodes of the graph.
 Lifetime = tuple[int, int]
 # Ranges of bytes as their edges, in rising order: a start, its end, the next start and so on.
 _Ranges = list[int]
@@ -23,24 +23,24 @@ def _join(ranges: _Ranges, start: int, end: int) -> None:
 
 
 class _Timeline:
-    """The bytes in use over time, as a segment tree whose leaves are the steps.
+    """The bytes in use over time, as a segment tree whose leaves are the times.
 
-    Two lifetimes meet if either holds the other's first step. So a block is filed both ways, and
+    Two lifetimes meet if either holds the other's first time. So a block is filed both ways, and
     however long it lives, it is in only a logarithmic number of lists.
     """
 
-    def __init__(self, steps: int) -> None:
-        self._leaves = 1 << steps.bit_length()
-        # By tree node: the blocks that live through all its steps, and those that begin in one.
+    def __init__(self, times: int) -> None:
+        self._leaves = 1 << times.bit_length()
+        # By tree node: the blocks that live through all its times, and those that begin in one.
         self._spanning: defaultdict[int, _Ranges] = defaultdict(list)
         self._beginning: defaultdict[int, _Ranges] = defaultdict(list)
 
-    def _above(self, step: int) -> list[int]:
-        """The nodes that hold a step."""
-        return [(self._leaves + step) >> level for level in range(self._leaves.bit_length())]
+    def _above(self, time: int) -> list[int]:
+        """The nodes that hold a time."""
+        return [(self._leaves + time) >> level for level in range(self._leaves.bit_length())]
 
     def _tiling(self, first: int, last: int) -> Iterator[int]:
-        """The fewest nodes that together hold just these steps."""
+        """The fewest nodes that together hold just these times."""
         low, high = self._leaves + first, self._leaves + last + 1
         while low < high:
             if low % 2:

@@ -12,7 +12,7 @@ import pytest
 from graphs import chain, whole
 
 from benchmarks import faults
-from texeltwin.accelerated.lowering.context import LOWERINGS
+from texeltwin.accelerated.lowering.registry import LOWERINGS
 from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import Case, dumps, load_case

@@ -1,4 +1,4 @@
-"""The ways in which product.glsl can divide a product among invocations."""
+"""The ways in which product.glsl can divide a matrix product among threads."""
 
 import functools
 import itertools
@@ -9,39 +9,40 @@ from texeltwin.reference.layout import ceil_div
 
 # What a generic kernel has room for. Lavapipe's compile time grows with each of its arrays.
 _MAX_ROWS, _MAX_VECTORS, _MAX_LEFT_LOADS, _MAX_RIGHT_LOADS = 8, 16, 8, 2
-# Shared memory is taken from the L1 cache, so adding up slices claims no more than this for itself.
-_HANDING_BYTES = 16384
+# Shared memory is taken from the L1 cache, so the sums of split-K claim no more of it than this.
+_SPLIT_K_BYTES = 16384
 
 
 class Product(NamedTuple):
     batches: int
     rows: int
     columns: int
-    # The depth, in fours.
-    steps: int
+    # The depth K, in fours.
+    k_steps: int
 
 
 class Tile(NamedTuple):
-    """A worker is an invocation, or with cooperative matrices a subgroup.
+    """How a workgroup's block of the result is divided among workers.
 
-    Each keeps `rows` x `columns` units of sums. A unit is a row of four, or a matrix. A workgroup
-    has `down` x `across` x `slices` workers, and those of one slice take the same steps.
+    A worker is a thread, or with cooperative matrices a subgroup. Each keeps `rows` x `columns`
+    units of sums, where a unit is a vector of four or a cooperative matrix. A workgroup has `down`
+    x `across` x `k_splits` workers, and each of the splits takes its own part of the depth.
     """
 
     rows: int
     columns: int
     down: int
     across: int
-    slices: int
-    # The units of depth that each worker takes from one block in shared memory. 0 stages nothing.
-    turns: int = 0
-    # Of a cooperative matrix, and of the subgroup that holds one.
+    k_splits: int
+    # The units of depth that each worker takes from a block in shared memory. 0 stages nothing.
+    iterations: int = 0
+    # The side of a cooperative matrix, and the size of the subgroup that holds one.
     side: int = 0
     subgroup: int = 1
 
     @property
     def workgroup(self) -> int:
-        return self.down * self.across * self.slices * self.subgroup
+        return self.down * self.across * self.k_splits * self.subgroup
 
     @property
     def block_rows(self) -> int:
@@ -52,56 +53,56 @@ class Tile(NamedTuple):
         return self.columns * self.across * (self.side or 4) // 4
 
     @property
-    def block_steps(self) -> int:
-        return self.slices * (self.turns or 1) * (self.side or 4) // 4
+    def block_k_steps(self) -> int:
+        return self.k_splits * (self.iterations or 1) * (self.side or 4) // 4
 
     @property
     def loads(self) -> tuple[int, int]:
-        """How many items of each operand an invocation stages."""
-        share = self.block_steps / self.workgroup
+        """How many loads of each operand a thread stages in one pass."""
+        share = self.block_k_steps / self.workgroup
         return -int(-self.block_rows * share // 1), -int(-self.block_quads * share // 1)
 
     @property
     def vector_bytes(self) -> int:
-        """Of four elements of an operand, in shared memory."""
+        """The size of four elements of an operand, in shared memory."""
         return 8 if self.side else 16
 
     @property
     def _staged_bytes(self) -> int:
-        pad, steps = 2 if self.side else 1, self.block_steps
-        vectors = self.block_rows * (steps + pad) + 4 * steps * (self.block_quads + pad)
-        return bool(self.turns) * vectors * self.vector_bytes
+        pad, k_steps = 2 if self.side else 1, self.block_k_steps
+        vectors = self.block_rows * (k_steps + pad) + 4 * k_steps * (self.block_quads + pad)
+        return vectors * self.vector_bytes if self.iterations else 0
 
     @property
     def _unit_bytes(self) -> int:
-        """Of one unit of sums from every worker."""
+        """The size of one unit of sums from every worker."""
         return 4 * (self.side**2 or 4) * self.workgroup // self.subgroup
 
     @property
-    def handful(self) -> int:
-        """How many units each worker hands over at a time, to be added up and finished."""
-        room = max(self._staged_bytes, _HANDING_BYTES, self._unit_bytes) // self._unit_bytes
+    def sums_per_round(self) -> int:
+        """How many units each worker puts in shared memory at a time, to be added up and stored."""
+        room = max(self._staged_bytes, _SPLIT_K_BYTES, self._unit_bytes) // self._unit_bytes
         return math.gcd(self.rows * self.columns, 1 << room.bit_length() - 1)
 
     @property
     def shared_bytes(self) -> int:
-        hands_over = self.side > 0 or self.slices > 1
-        return max(self._staged_bytes, hands_over * self.handful * self._unit_bytes, 16)
+        sums = self.sums_per_round * self._unit_bytes if self.side or self.k_splits > 1 else 0
+        return max(self._staged_bytes, sums, 16)
 
     def workgroups(self, product: Product) -> int:
         across = ceil_div(product.columns, 4 * self.block_quads)
         return product.batches * ceil_div(product.rows, self.block_rows) * across
 
     def passes(self, product: Product) -> int:
-        return ceil_div(product.steps, self.block_steps)
+        return ceil_div(product.k_steps, self.block_k_steps)
 
 
 @functools.cache
 def settings(
     tile: Tile, specialized: bool, shared_bytes: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The parameters and the macros of its kernel."""
-    names = ("block_rows", "block_quads", "block_steps", "slices", "handful")
+    """The parameters and the macros of a tile's kernel."""
+    names = ("block_rows", "block_quads", "block_k_steps", "k_splits", "sums_per_round")
     params = {name: getattr(tile, name) for name in names}
     if not specialized:
         params["vectors_in_use"] = tile.shared_bytes // tile.vector_bytes
@@ -109,7 +110,7 @@ def settings(
         "WORKGROUP": tile.workgroup,
         "SHARED_VECTORS": (tile.shared_bytes if specialized else shared_bytes) // tile.vector_bytes,
     }
-    if tile.turns:
+    if tile.iterations:
         loads = tile.loads if specialized else (_MAX_LEFT_LOADS, _MAX_RIGHT_LOADS)
         macros |= {"LEFT_LOADS": loads[0], "RIGHT_LOADS": loads[1]}
     if tile.side:
@@ -121,11 +122,11 @@ def settings(
             "TILE_COLUMNS": tile.columns,
         }
     return params | {"tile_rows": tile.rows, "tile_quads": tile.columns}, macros | {
-        "STAGED": int(tile.turns > 0),
+        "STAGED": int(tile.iterations > 0),
         "MAX_TILE_ROWS": tile.rows if specialized else _MAX_ROWS,
         "MAX_TILE_VECTORS": tile.rows * tile.columns if specialized else _MAX_VECTORS,
-        # Only small products are sliced, and for them less code is faster.
-        "TURNS": "UNROLL" if specialized and tile.slices == 1 else "[[dont_unroll]]",
+        # Only small products split K, and for them less code is faster.
+        "INNER_LOOP": "UNROLL" if specialized and tile.k_splits == 1 else "[[dont_unroll]]",
     }
 
 
@@ -134,14 +135,14 @@ def _possible(tile: Tile, invocations: int, shared_bytes: int) -> bool:
     stages = (
         left <= _MAX_LEFT_LOADS
         and right <= _MAX_RIGHT_LOADS
-        and tile.workgroup % math.lcm(tile.block_steps, tile.block_quads) == 0
+        and tile.workgroup % math.lcm(tile.block_k_steps, tile.block_quads) == 0
     )
     return (
         tile.workgroup <= invocations
         # A core has too few registers for the largest tiles in the largest workgroups.
         and (tile.workgroup <= 256 or tile.rows * tile.columns <= 8)
         and tile.shared_bytes <= shared_bytes
-        and (stages or not tile.turns)
+        and (stages or not tile.iterations)
     )
 
 
@@ -153,13 +154,13 @@ def plain_tiles(
     if specialized and not staged:
         shapes += [(14, 4), (17, 4)]
     tiles = (
-        Tile(*shape, workgroup // (across * slices), across, slices, turns)
+        Tile(*shape, workgroup // (across * k_splits), across, k_splits, iterations)
         for workgroup in sorted({min(invocations, size) for size in (128, 256, 512)})
-        for slices in (1, 2, 4, 8, 16, 32, 64)
+        for k_splits in (1, 2, 4, 8, 16, 32, 64)
         for across in ((4, 8, 16) if staged else (1, 2, 4, 8, 16, 32))
-        for turns in ((1, 2, 4, 8) if staged else (0,))
+        for iterations in ((1, 2, 4, 8) if staged else (0,))
         for shape in shapes
-        if across * slices <= workgroup
+        if across * k_splits <= workgroup
     )
     return tuple(tile for tile in tiles if _possible(tile, invocations, shared_bytes))
 
@@ -173,7 +174,7 @@ def cooperative_tiles(
     workers = [(*x, count // math.prod(x)) for count in (4, 8, 16) for x in blocks]
     workers = [x for x in workers if x[2]]
     tiles = (
-        Tile(*a, *b, turns, side, subgroup)
-        for a, b, turns in itertools.product(shapes, workers, (1, 2, 4, 8))
+        Tile(*a, *b, iterations, side, subgroup)
+        for a, b, iterations in itertools.product(shapes, workers, (1, 2, 4, 8))
     )
     return tuple(tile for tile in tiles if _possible(tile, invocations, shared_bytes))
