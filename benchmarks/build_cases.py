@@ -17,15 +17,22 @@ from texeltwin.reference.errors import Error, LimitError
 def main(cases, scratch, validate):
     seconds, declined, failed = defaultdict(list), Counter(), 0
 
-    class Timed(pipelines.Pipeline):
+    make = pipelines.Pipelines._make
+
+    def timed(self, kernel, dispatch):
+        kind = "specialized" if kernel.constants else "generic"
+        kind = "paged" if any(x.pages > 1 for x in kernel.ports) else kind
+        start, pipeline = time.thread_time(), make(self, kernel, dispatch)
+        seconds[kind].append((time.thread_time() - start, kernel.shader))
+        return pipeline
+
+    class Saved(pipelines.Pipeline):
         def __init__(self, device, name, bindings, spirv, *rest, **fields):
             (scratch / f"{name}-{hash(spirv):x}.spv").write_bytes(spirv)
-            start = time.thread_time()
             super().__init__(device, name, bindings, spirv, *rest, **fields)
-            seconds[name].append(time.thread_time() - start)
 
     faulthandler.enable()
-    pipelines.Pipeline = Timed
+    pipelines.Pipeline, pipelines.Pipelines._make = Saved, timed
     paths = sorted(cases.iterdir())
     with closing(VulkanBackend(validate=validate)) as backend:
         # Nothing runs here, so the test of these stores has failed.
@@ -43,13 +50,14 @@ def main(cases, scratch, validate):
                 print(f"  {path.name}: {error}")
         counts = f"{len(paths)} cases, {failed} failed, {declined.total()} declined"
         print(f"{backend.description}: {counts}")
-    every = [x for times in seconds.values() for x in times]
-    slowest = sorted(seconds, key=lambda name: -max(seconds[name]))[:5]
-    print(f"  {len(every)} pipelines in {sum(every):.0f} s of CPU. The slowest:", end=" ")
-    print(", ".join(f"{name} {max(seconds[name]):.1f} s" for name in slowest))
+    for kind, times in sorted(seconds.items()):
+        slowest = ", ".join(f"{name} {x:.1f} s" for x, name in sorted(times, reverse=True)[:3])
+        print(
+            f"  {len(times)} {kind} pipelines in {sum(x for x, _ in times):.0f} s of CPU: {slowest}"
+        )
     for reason, count in declined.most_common(5):
         print(f"  {count} declined: {reason}")
-    sys.exit(failed > 0 or not every)
+    sys.exit(failed > 0 or not seconds)
 
 
 if __name__ == "__main__":

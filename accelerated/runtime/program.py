@@ -8,7 +8,7 @@ from texeltwin.accelerated.compiler.memory_plan import MemoryPlan
 from texeltwin.accelerated.compiler.schedule import Scheduler
 from texeltwin.accelerated.lowering.profile import profile_of
 from texeltwin.accelerated.lowering.registry import LOWERINGS
-from texeltwin.accelerated.runtime.bind import Binder
+from texeltwin.accelerated.runtime.bind import Batch, Binder
 from texeltwin.accelerated.runtime.observe import observe
 from texeltwin.accelerated.runtime.plans import Plan, Plans
 from texeltwin.accelerated.runtime.timing import time_stages
@@ -90,9 +90,11 @@ class VulkanProgram:
         self._raise_for_bad_data(plan)
         return timings
 
-    def sources(self, arguments: Arguments) -> Iterator[tuple[str, str, str]]:
-        """For each dispatch of a run: the value that it works on, its shader, and all its GLSL."""
+    def sources(self) -> Iterator[tuple[str, str, str]]:
+        """For each dispatch at the largest shapes: its value's name, its shader, and its GLSL."""
         _, pipelines, _, specializer = self._binder
-        for stage, _ in self._plans.load_stages(arguments)[1]:
+        schedule = self._scheduler.schedule(self._scheduler.graph.bounds)
+        Batch(self._binder, schedule.dispatches)  # This shows the specializer every dispatch.
+        for stage in (*self._uploader.stages, *schedule.stages):
             for x in stage.dispatches:
                 yield stage.name, x.label, pipelines.sources.text(specializer.kernel(x), x)

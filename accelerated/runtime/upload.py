@@ -26,7 +26,7 @@ class Uploader:
         self._scheduler, self._binder, self._queue = scheduler, binder, queue
         self._poison = scheduler.options.poison
         self._heaps: list[Heap] = []
-        self._stages: list[Stage] = []
+        self.stages: list[Stage] = []
         # By constant: what the shaders that uploaded it reported.
         self._hazards: dict[str, Hazard] = defaultdict(lambda: Hazard.NONE)
 
@@ -37,7 +37,7 @@ class Uploader:
             targets = [x.stored.resource for x in group]
             self._heaps.append(Heap(self._binder.device, Use.DEVICE, targets))
             self.run(group)
-            self._stages += [
+            self.stages += [
                 Stage(x.name, x.stored, x.dispatches, (), x.prepacked)
                 for x in group
                 if x.name in self._scheduler.graph.constants
@@ -69,7 +69,7 @@ class Uploader:
 
     def observe(self) -> Iterator[Observation]:
         """The raw memory of each of the graph's constants."""
-        for seen in observe(self._queue, [(x, ()) for x in self._stages], (), self._poison):
+        for seen in observe(self._queue, [(x, ()) for x in self.stages], (), self._poison):
             yield replace(seen, hazards=self._hazards[seen.name])
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from texeltwin.cli import check, devices, fuzz, layout, merge, ops, profile, replay
+from texeltwin.cli import check, devices, fuzz, layout, merge, ops, profile, replay, source
 from texeltwin.reports.output import Status
 from texeltwin.reports.terminal import escape_output
 
@@ -25,6 +25,7 @@ for command in (
     merge.merge,
     check.check,
     profile.profile,
+    source.source,
     layout.layout,
     ops.ops,
     devices.devices,
