@@ -48,7 +48,7 @@ void emit(Index index, vec4 weights) { row_cache[slot(padded_depth() + index.low
 mat4 weighted(int column, int k_split, int k_splits) {
   mat4 sums = mat4(0);
   for (int first = k_split; first < end_texel; first += IN_FLIGHT * k_splits) {
-    vec4 values[IN_FLIGHT];
+    vec4 values[IN_FLIGHT + SPARE_ELEMENTS];
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
       values[i] = v_read(in_batch(min(first + i * k_splits, end_texel - 1), column), lanes_within(width, column));
     }

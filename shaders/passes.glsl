@@ -11,7 +11,7 @@ int lanes_of(int iteration) { return lanes_at(index_of(iteration)); }
 // KEEP replaces an iteration's held values by a result, and KEPT gives that result back. If nothing
 // is held, KEPT computes it again.
 #if HELD > 0
-x_Texel held[HELD];
+x_Texel held[HELD + SPARE_ELEMENTS];
 x_Texel values_of(int iteration) { return held[iteration]; }
 #define EACH_ITERATION UNROLL for (int iteration = 0; iteration < HELD; ++iteration) if (texel_of(iteration) < end_texel)
 #define KEEP(iteration, result) held[iteration] = (result)

@@ -30,6 +30,8 @@ layout(local_size_x = WORKGROUP) in;
 #define UNROLL [[dont_unroll]]
 #endif
 
+// SPARE_ELEMENTS lengthens a thread's arrays, where that keeps them out of registers. It is mostly 0.
+
 // One integer for each of up to eight dims, from the last: width, height, channels, batch, ...
 struct Index {
   ivec4 low;

@@ -40,9 +40,9 @@ bool has_right(int i) { return block_quads * block_k_steps % WORKGROUP == 0 || r
 
 bool exists(int k_step) { return k_steps % block_k_steps == 0 || k_step < k_steps; }
 
-Row staged_rows[LEFT_LOADS];
-Item next_lefts[LEFT_LOADS];
-Item next_rights[4 * RIGHT_LOADS];
+Row staged_rows[LEFT_LOADS + SPARE_ELEMENTS];
+Item next_lefts[LEFT_LOADS + SPARE_ELEMENTS];
+Item next_rights[4 * RIGHT_LOADS + SPARE_ELEMENTS];
 
 // Starts the loads for the next pass. Using a result here would stall the multiplying of this pass.
 void fetch(Block block, int first_k_step) {

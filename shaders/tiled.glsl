@@ -11,8 +11,8 @@ Staged to_staged(vec4 values) { return values; }
 shared vec4 staged[SHARED_VECTORS];
 #endif
 
-vec4 sums[MAX_TILE_VECTORS];
-vec4 lefts[MAX_TILE_ROWS];
+vec4 sums[MAX_TILE_VECTORS + SPARE_ELEMENTS];
+vec4 lefts[MAX_TILE_ROWS + SPARE_ELEMENTS];
 
 #if MAX_TILE_VECTORS > 16
 // Only a CPU is given such a tile, and would take long to compile an epilogue for each vector.
@@ -68,7 +68,7 @@ vec4 left(Row row, KStep k_step) {
 }
 
 void run_passes(Block block) {
-  Row lines[MAX_TILE_ROWS];
+  Row lines[MAX_TILE_ROWS + SPARE_ELEMENTS];
   UNROLL for (int i = 0; i < tile_rows; ++i) lines[i] = row_at(block.batch, within_rows(block.row + own_row(i)));
   for (int number = own_k_split(); number < k_steps; number += k_splits) {
     KStep k_step = k_step_at(block.batch, number);

@@ -37,6 +37,9 @@ class Specializer:
         # Not in the check of a whole model, which should stay close to its release build.
         self._instrumented = options.poison and options.specialized is not None
         self.page_bytes = 1 << max(limits.buffer_bytes, ALIGNMENT).bit_length() - 1
+        # A generic kernel indexes its arrays at run time. Mesa's compiler for Mali keeps those of
+        # up to 256 bytes in registers, and then takes 40 times as long, spilling them.
+        self._spare_elements = 16 if "Mali" in device.adapter.name else 0
         self._constants: dict[object, tuple[int | None, ...]] = {}
         # By site: a mask of the constant words, and their values, to check quickly for a change.
         self._checks: dict[object, tuple[list[bool], list[int]]] = {}
@@ -90,7 +93,7 @@ class Specializer:
             dispatch.status is not None,
             self.checked,
             self._instrumented,
-            features,
+            (*features, ("SPARE_ELEMENTS", 0 if dispatch.specialized else self._spare_elements)),
             usual and not dispatch.specialized and all(port.pages == 1 for port in ports),
             # Lavapipe compiles a shader again for each value of a scalar that decides its branches.
             not dispatch.specialized and not self._device.is_lavapipe,
