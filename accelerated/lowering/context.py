@@ -86,6 +86,7 @@ class Context:
         self.constant = compiler.constant
         self.dispatches: list[Dispatch] = []
         options = compiler.options
+        self.checked = options.poison
         self.specialized = options.specialized is None or name in options.specialized
         # A power of two, since kernels divide their workgroups by halving.
         self.max_workgroup = 1 << self.limits.invocations.bit_length() - 1
@@ -200,7 +201,7 @@ class Context:
         status = None
         if failure:
             status, params["failure"] = self._compiler.failure(f"{self.node.label}: {failure}")
-        if self._compiler.options.poison and self.nodes:
+        if self.checked and self.nodes:
             y = y._replace(poisons_padding=True)
         defines.setdefault("WORKGROUP", self.workgroup)
         accesses = {"y": y, **inputs}

@@ -1,7 +1,7 @@
 """Chooses a tile for a matrix product, and dispatches it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from texeltwin.accelerated.kernels.dispatch import Access, Choice
@@ -69,6 +69,21 @@ def longest_depth(ctx: Context) -> int:
     return 4 * tile.k_splits * max(ctx.max_loops // per_pass, 1)
 
 
+def _shared_site(
+    ctx: Context, tile: Tile, product: Product, accesses: list[Access], params: Mapping[str, Any]
+) -> Hashable:
+    """What products must have in common to share a kernel, or None if they share none."""
+    if not ctx.profile.shares_product_kernels:
+        return None
+    paths = [(x.tensor.resource.storage, x.aligned) for x in accesses]
+    if ctx.checked:  # It runs only a few times, so compiling is what costs.
+        return (tile._replace(down=0, across=0), tile.workgroup, *paths)
+    # A large tile repays a kernel for its own depth. The largest depth names it at every shape.
+    depth = ctx.remember("depth", lambda: product.k_steps if tile.rows * tile.columns > 16 else 0)
+    switches = [x for x in params.values() if isinstance(x, bool | Choice)]
+    return (tile, depth, *paths, *(x.lane_stride for x in accesses), *switches)
+
+
 def dispatch_product(
     ctx: Context,
     shader: str,
@@ -99,15 +114,6 @@ def dispatch_product(
     # For tests only: otherwise just large workgroups would add up their sums in several rounds.
     if ctx.choose("rounds", (False, True), lambda: False) and tile.rows * tile.columns <= 16:
         params["sums_per_round"] = 1
-    site = None
-    if profile.shares_product_kernels:
-        paths = [
-            (x.tensor.resource.storage, x.aligned, x.lane_stride) for x in (y, *inputs.values())
-        ]
-        # A long product repays a kernel of its own. Its largest depth names it at every shape.
-        depth = ctx.remember(
-            "depth", lambda: product.k_steps if tile.rows * tile.columns > 16 else 0
-        )
-        site = (tile, depth, *paths, *(x for x in params.values() if isinstance(x, bool | Choice)))
+    site = _shared_site(ctx, tile, product, [y, *inputs.values()], params)
     loops, workgroups = per_pass * tile.passes(product), tile.workgroups(product)
     ctx.dispatch(shader, workgroups, y, inputs, params, loops=loops, site=site, **defines)
