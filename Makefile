@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # PyTorch is pinned for development only. The package itself takes 2.11 or later.
 TORCH := torch==2.13.0
+OLDEST ?= build/oldest
 
-.PHONY: fuzz gate swiftshader drivers test lint driver layers
+.PHONY: fuzz gate swiftshader drivers test test-oldest lint driver layers
 
 # The main job. Pass options as in `make fuzz ARGS="--seconds 10"`.
 fuzz: .venv/.installed driver
@@ -30,6 +31,10 @@ drivers: .venv/.installed
 test: .venv/.dev driver layers
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# The tests again, with each dependency at the lowest version that pyproject.toml allows.
+test-oldest: $(OLDEST)/.installed driver layers
+	$(OLDEST)/bin/pytest -n 2 $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,6 +52,12 @@ $(BIN)/pip:
 
 .venv/.dev: .venv/.installed
 	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	@touch $@
+
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' $< > $(OLDEST)/pins.txt
+	$(OLDEST)/bin/pip install -q -r $(OLDEST)/pins.txt -e '.[dev]'
 	@touch $@
 
 probe = $(BIN)/python -c 'from texeltwin.accelerated.vulkan.instance import Instance; Instance($(1)).adapters()' 2>/dev/null
