@@ -29,16 +29,16 @@ def _in_unit_interval(array, rng):
 @functools.cache
 def suite():
     """(graph, arguments, expected outputs) for each test. It is the same on every call."""
-    from texeltwin.fuzz.generate.cases import Focus
-    from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, Drawer, Recipe
+    from texeltwin.fuzz.generate.cases import Combination
+    from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, CaseDrawer, Recipe
     from texeltwin.reference.ops import OPS
 
     tests, source, rng = [], random.Random(0), np.random.default_rng(0)
     for name, op in OPS.items():
-        drawer, wanted = Drawer([name]), len(tests) + SHAPES_PER_OP
+        drawer, wanted = CaseDrawer([name]), len(tests) + SHAPES_PER_OP
         while len(tests) < wanted:
             # The last of each op's tests is in its second dtype.
-            focus = Focus(name, op.dtypes[len(tests) == wanted - 1], "buffer", 0)
+            focus = Combination(name, op.dtypes[len(tests) == wanted - 1], "buffer", 0)
             case = drawer.draw(Recipe(source.randbytes(ENTROPY_BYTES), focus))
             if len(case.graph.nodes) > 1 or len(case.steps) > 1 or case.graph.states:
                 continue

@@ -17,7 +17,7 @@ import texeltwin as tt
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.executorch import write_vulkan, write_xnnpack
 from texeltwin.formats.executorch.write import to_pte
-from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, Drawer, Recipe
+from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, CaseDrawer, Recipe
 from texeltwin.reference import DataError, Options, UnsupportedError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.interpreter import Values, estimate, walk
@@ -146,7 +146,7 @@ def written(delegate, op):
 
     Runs with an empty input are left out, since a .pte cannot say that a dim of size 1 varies.
     """
-    drawer, rng = Drawer([op]), random.Random(op)
+    drawer, rng = CaseDrawer([op]), random.Random(op)
     for _ in range(2000):
         case = drawer.draw(Recipe(rng.randbytes(ENTROPY_BYTES), None))
         steps = [step for step in case.steps if step and all(map(np.size, step))]

@@ -18,7 +18,7 @@ from texeltwin.formats.executorch.blob import unwrap
 from texeltwin.formats.executorch.write import is_delegated, to_pte
 from texeltwin.fuzz.campaign.bug_report import write_report
 from texeltwin.fuzz.generate.cases import draw_case
-from texeltwin.fuzz.generate.seeded import Drawer
+from texeltwin.fuzz.generate.seeded import CaseDrawer
 from texeltwin.fuzz.reduce.candidates import with_tensors
 from texeltwin.reference import Graph, Input, Node
 from texeltwin.reference.inputs import Dim
@@ -45,7 +45,7 @@ def test_the_module_that_is_exported_computes_the_graph():
     ops = support.usable(set(support.ops) - {"dequantize"})
     rng, checked = random.Random(0), set()
     for op in sorted(ops):
-        drawer = Drawer([op], partial(draw_case, support=support))
+        drawer = CaseDrawer([op], partial(draw_case, support=support))
         for _, case in filter(None, (drawer.fresh(rng) for _ in range(4))):
             case = with_tensors(case, tame)
             inputs = case.steps[0]
@@ -120,7 +120,7 @@ def test_a_vulkan_program_is_written_as_the_exporter_writes_it(op):
     accepts = partial(is_delegated, "vulkan")
     flags = dict.fromkeys(("resize", "state", "symbols", "empty"), False)
     support = tt.Support([op], ["float32", "int64", "bool"], max_nodes=1, accepts=accepts, **flags)
-    drawer, rng = Drawer([op], partial(draw_case, support=support)), random.Random(0)
+    drawer, rng = CaseDrawer([op], partial(draw_case, support=support)), random.Random(0)
     _, case = next(filter(None, (drawer.fresh(rng) for _ in range(20))))
     written = to_pte(case.graph, "vulkan", as_exporter=True)
     assert vulkan_calls(written) == vulkan_calls(exported(case.graph, "vulkan")[0])

@@ -10,7 +10,7 @@ from texeltwin.backends.registry import resolve
 from texeltwin.backends.support import Support, support_of
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.generate.cases import ALL_OPS, draw_case
-from texeltwin.fuzz.generate.draft import Sketch
+from texeltwin.fuzz.generate.draft import Draft
 from texeltwin.fuzz.generate.tiers import Tier
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import Error, require
@@ -31,8 +31,8 @@ class _Drawn(Case):
 def shapes(draw: st.DrawFn, ranks: Sequence[int] = (1, 2, 3, 4), empty: bool = False) -> Shape:
     """Small shapes, with every remainder modulo four and now and then one long dim."""
     require(ranks and set(ranks) <= set(range(MAX_RANK + 1)), f"ranks must be from 0 to {MAX_RANK}")
-    sketch = Sketch(draw, ())
-    return tuple(map(min, sketch.sizes(sketch.pick(ranks), least=0 if empty else 1)))
+    draft = Draft(draw, ())
+    return tuple(map(min, draft.sizes(draft.pick(ranks), least=0 if empty else 1)))
 
 
 @st.composite

@@ -1,6 +1,5 @@
 """Tells a backend that cannot run anything from one that has faults."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from texeltwin.backends.support import Support
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.child_process.worker import Worker
 from texeltwin.fuzz.generate.cases import draw_case
-from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, Drawer, Recipe
+from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, CaseDrawer, Recipe
 from texeltwin.fuzz.verdicts.findings import Verdict
 from texeltwin.reference.errors import DeviceError
 
@@ -20,9 +19,9 @@ _OPS_TRIED = 3
 def _simplest(support: Support) -> Iterator[Case]:
     """A case of each op, in which every draw is at its simplest."""
     for op in support.usable(support.ops):
-        drawer = Drawer([op], functools.partial(draw_case, support=support))
-        with contextlib.suppress(IndexError):  # The backend does not accept that one.
-            yield drawer.draw(Recipe(bytes(ENTROPY_BYTES), None))
+        drawer = CaseDrawer([op], functools.partial(draw_case, support=support))
+        if case := drawer.draw(Recipe(bytes(ENTROPY_BYTES), None)):
+            yield case
 
 
 def _is_failure_to_run(verdict: Verdict) -> bool:

@@ -30,7 +30,7 @@ def _special(rng: Random, count: int, share: float) -> Array:
     return np.where(rng.random(count) < share, picked, 2 * rng.standard_normal(count))
 
 
-# From a generator, a count and the dtype's exponent range. The first is the simplest to read.
+# Each takes a random generator, a count and the dtype's largest exponent. The simplest is first.
 _FLOAT_KINDS: dict[str, Callable[[Random, int, int], Array]] = {
     # Sums and products of these are exact in any order, so indexing is tested bit for bit.
     "whole": lambda rng, n, top: rng.integers(-6, 7, n),
@@ -47,7 +47,7 @@ _FLOAT_KINDS: dict[str, Callable[[Random, int, int], Array]] = {
     "special": lambda rng, n, top: _special(rng, n, 0.8),
 }
 KINDS = tuple(_FLOAT_KINDS)
-# Each element of another kind, with some more that matter only to a function of one element.
+# A kind that mixes all the others element by element, with edge values for elementwise functions.
 MIXTURE = "mixture"
 # Mixing is slow, so a larger tensor repeats this many elements.
 _MIXED = 8192

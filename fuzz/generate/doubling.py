@@ -1,4 +1,4 @@
-"""A case twice over, as models repeat their blocks. A backend may share work between the two."""
+"""Puts two copies of a graph in one case, since a backend may share work between equal blocks."""
 
 from collections import deque
 from dataclasses import replace
@@ -31,7 +31,7 @@ def _both(named: Any) -> dict[str, Any]:
 
 
 def doubled(case: Case, lag: int) -> Case:
-    """The second copy is that many runs behind, so that the two need not keep the same sizes."""
+    """The case with a second copy, which is `lag` runs behind so that their sizes can differ."""
     graph, options = case.graph, case.options
     runs = deque(step for step in case.steps if step is not None)
     runs.rotate(lag)

@@ -1,8 +1,8 @@
-"""A graph being drawn, and the registry of the functions that add one op to it.
+"""A draft graph, to which ops are added one by one, and the registry of each op's generator.
 
-A graph has a few scenarios: sets of input shapes, the first being the bounds. Each size is known in
-every scenario, so an op's attributes can be drawn to suit them all and nothing is ever filtered.
-Every draw is simplest at 0, which is what Hypothesis shrinks toward.
+A graph has a few scenarios: sets of input shapes to run at, of which the first is the largest. Each
+size is known in every scenario, so an op's attributes can be drawn to suit them all, and nothing
+is filtered afterwards. Every draw is simplest at 0, which is what Hypothesis shrinks toward.
 """
 
 import functools
@@ -22,16 +22,16 @@ from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK
 from texeltwin.reference.op import Meta, registered
 
 T = TypeVar("T")
-# One dim, in each scenario. It is largest in the first.
+# The size of one dim in each scenario. It is largest in the first.
 Size = tuple[int, ...]
-# The data of a tensor, from a generator, its shape and the scenario.
+# Makes a tensor's data from a random generator, its shape and the scenario (-1 for a constant).
 Filler = Callable[[Random, Shape, int], Array]
 
 MAX_NODES = 12
 # In place of a kind of data, for weights: two extreme factors mostly overflow, which tests nothing.
 MODERATE = "moderate"
 ANY_RANK = range(MAX_RANK + 1)
-# New tensors stay under the first, and only those under the second feed another op.
+# The most elements in a new tensor, and in one that may feed another op.
 _NEW_NUMEL, _REUSED_NUMEL = 1200, 3000
 # A large case is drawn again if a tensor has more elements than this, or than twice its long dim.
 _LARGE_NUMEL = 2**21
@@ -69,22 +69,28 @@ class Value(NamedTuple):
         return tuple(map(min, self.dims))
 
 
-# It adds a node of the named op on that dtype, with whatever else the node needs, and returns it.
-Grower = Callable[["Sketch", str, str], Value]
-GROWERS: dict[str, Grower] = {}
+# Adds a node of the named op and dtype, with whatever operands it needs, and returns its result.
+OpGenerator = Callable[["Draft", str, str], Value]
+GENERATORS: dict[str, OpGenerator] = {}
 WEIGHTS: dict[str, int] = {}
+FAMILIES: dict[str, str] = {}
 
 
-def grows(*ops: str, weight: int = 1) -> Callable[[Grower], Grower]:
-    """`weight` is how often to draw each of these ops: more where there is more code to test."""
+def generates(*ops: str, weight: int = 1, family: str = "") -> Callable[[OpGenerator], OpGenerator]:
+    """Register the generator of these ops. An op with more code to test gets a higher `weight`.
+
+    `family` names ops that mostly share their code in a runtime. It appears in causes, and so in
+    users' lists of known failures: do not change it.
+    """
     WEIGHTS.update(dict.fromkeys(ops, weight))
-    return registered(GROWERS, ops)
+    FAMILIES.update({op: family or op.replace("_", " ") for op in ops})
+    return registered(GENERATORS, ops)
 
 
-class Sketch:
+class Draft:
     def __init__(self, draw: Callable[[st.SearchStrategy[int]], int], ops: Container[str]) -> None:
         self.draw = draw
-        # The ops that may be added in support of another.
+        # The ops that a generator may add to make its own op's operands.
         self.ops = ops
         self.scenarios = self.pick((1, 3, 3))
         self.kind = self.pick(_KINDS)
@@ -101,7 +107,7 @@ class Sketch:
         # Nothing reads the last op's result, so its data can be wild without spoiling other ops'.
         self.is_last = False
         self._is_large, self._most_numel = False, math.inf
-        # A long size, how many others are drawn before it, and the room that is left for those.
+        # The long size, how many sizes are drawn before it, and the product left for the others.
         self._long, self._before_long, self._room = 0, -1, math.inf
 
     def allow_large(self) -> None:
@@ -165,7 +171,7 @@ class Sketch:
         return self.pick([rank for rank in _RANKS if rank in ranks])
 
     def sizes(self, rank: int, least: int = 0, fixed: Container[int] = ()) -> list[Size]:
-        """Any dim may be the long one."""
+        """The sizes of a new tensor. They start at a random dim, so any dim may be the longest."""
         dims, room, first = self.fixed(*[1] * rank), _NEW_NUMEL, self.integer(0, rank - 1)
         for i in range(rank):
             dim = (first + i) % rank
@@ -173,7 +179,7 @@ class Sketch:
             room //= max(dims[dim][0], 1)
         return dims
 
-    def eights(self, most: int) -> Size:
+    def multiple_of_eight(self, most: int) -> Size:
         return self.fixed(8 * self.integer(1, most // 8))[0]
 
     def in_buffer(self, x: Value, packed_dim: int) -> Value:
@@ -195,7 +201,7 @@ class Sketch:
         data: str | Filler | None = None,
         constant: float = 0,
     ) -> Value:
-        """A new input or, `constant` times in a hundred, a constant. `data` may name a kind."""
+        """A new input, or a constant `constant` percent of the time. `data` may name a kind."""
         is_constant = (
             all(len(set(size)) == 1 for size in dims) and constant > 0 and self.chance(constant)
         )
@@ -260,7 +266,7 @@ class Sketch:
     def shaped(
         self, dims: Sequence[Size], dtype: str, kind: str | None = None, constant: float = 30
     ) -> Value:
-        """A further operand, of just these sizes. It may be shared, or a view."""
+        """An operand of exactly these sizes: an existing value, a permuted view, or a new one."""
         same = [
             x
             for x in self.values
@@ -293,7 +299,7 @@ class Sketch:
         )
 
     def symbol(self, size: Size) -> int | Sym:
-        """An attribute that has these values in the scenarios."""
+        """An attribute with this value in each scenario: a symbolic integer, if they differ."""
         if len(set(size)) == 1:
             return size[0]
         owners = [(x, x.dims.index(size)) for x in self.values if size in x.dims]
@@ -331,7 +337,7 @@ class Sketch:
     def tuned(
         self, op: str, /, *operands: Value | Scalar | None, packed_dim: int = 0, **attrs: Any
     ) -> Value:
-        """A node with several kernels, the tuned ones of which want `packed_dim`."""
+        """Add a node that has kernel variants, and draw one. The fast ones want `packed_dim`."""
         name = self._add(op, operands, attrs)
         self.place(name, (packed_dim, 0, 1, 2, packed_dim))
         # On a CPU, a variant that suits a very long tensor badly can take minutes.
@@ -340,14 +346,14 @@ class Sketch:
         return self._value(name)
 
     def view(self, op: str, /, *operands: Value, **attrs: Any) -> Value:
-        """A node that needs no storage of its own, and so mostly gets none."""
+        """Add a node that can be a view. It seldom gets a placement, which would force a copy."""
         name = self._add(op, operands, attrs)
         if self.chance(20):
             self.place(name)
         return self._value(name)
 
     def dtype(self, dtypes: Sequence[str] = DTYPES) -> str:
-        """Mostly that of the latest value, so that ops form chains."""
+        """Draw a dtype: mostly that of the latest value, so that ops form chains."""
         if self.values and self.values[-1].dtype in dtypes and not self.chance(12):
             return self.values[-1].dtype
         return self.pick([x for x in ("float32",) * 6 + ("float16",) * 4 + DTYPES if x in dtypes])

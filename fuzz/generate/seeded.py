@@ -17,19 +17,19 @@ from hypothesis.database import ExampleDatabase, InMemoryExampleDatabase
 from hypothesis.errors import Flaky
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.generate.cases import ALL_OPS, Focus, draw_case
+from texeltwin.fuzz.generate.cases import ALL_OPS, Combination, draw_case
 from texeltwin.fuzz.generate.tiers import Tier
 
-# More than any case draws.
+# More random bytes than any case uses.
 ENTROPY_BYTES = 4096
 _ATTEMPTS = 20
 
 
 class Recipe(NamedTuple):
-    """All that decides a case."""
+    """Everything that determines a case."""
 
     entropy: bytes
-    focus: Focus | None
+    focus: Combination | None
     tier: Tier = Tier()
 
 
@@ -41,8 +41,8 @@ class _OutOfTime(BaseException):
     """Not an Exception, so that Hypothesis lets it through."""
 
 
-class Drawer:
-    """`build` is called as `draw_case` is."""
+class CaseDrawer:
+    """Draws and shrinks the cases of `build`, which has the signature of `draw_case`."""
 
     def __init__(
         self, ops: Sequence[str] = ALL_OPS, build: Callable[..., Case] = draw_case
@@ -68,28 +68,25 @@ class Drawer:
             suppress_health_check=list(HealthCheck),
             verbosity=Verbosity.quiet,
         )
-        @seed(0)  # Shrinking makes random choices too. It is inside, as it turns the database off.
+        @seed(0)  # For shrinking. Outside `settings`, it would turn the database off.
         @given(cases())
         def test(case: Case) -> None:
             check(case)
 
         return test
 
-    def draw(self, recipe: Recipe) -> Case:
+    def draw(self, recipe: Recipe) -> Case | None:
+        """The recipe's case, or None if `build` rejects it."""
         self._recipe = recipe
         self._draw(recipe.entropy)
-        return self._drawn.pop()
+        return self._drawn.pop() if self._drawn else None
 
     def fresh(
-        self, rng: random.Random, focus: Focus | None = None, tier: Tier = Tier()
+        self, rng: random.Random, focus: Combination | None = None, tier: Tier = Tier()
     ) -> tuple[Recipe, Case] | None:
-        """A new case, unless `build` rejects several in a row."""
-        for _ in range(_ATTEMPTS):
-            self._recipe = Recipe(rng.randbytes(ENTROPY_BYTES), focus, tier)
-            self._draw(self._recipe.entropy)
-            if self._drawn:
-                return self._recipe, self._drawn.pop()
-        return None
+        """A new random case, or None if `build` rejects several in a row."""
+        recipes = (Recipe(rng.randbytes(ENTROPY_BYTES), focus, tier) for _ in range(_ATTEMPTS))
+        return next(((x, case) for x in recipes if (case := self.draw(x))), None)
 
     def shrink(self, recipe: Recipe, still_fails: Callable[[Case], bool], seconds: float) -> None:
         """Call `still_fails` on ever simpler cases, for about that long at most."""

@@ -15,11 +15,11 @@ class Tier(NamedTuple):
 
 
 def tier_of(number: int, sizes: str, has_release: bool) -> tuple[Tier, int]:
-    """A case's tier, and how many of that tier come before it.
+    """A case's tier, and how many cases of that tier come before it.
 
-    It depends on the number alone, so that a seed repeats. The period is prime, so that workers and
-    shards that take every n-th case all get their share. A backend with only one kind of build
-    gets large cases in place of the release builds.
+    Both depend on the number alone, so that a seed repeats. The period is prime, so that workers
+    and shards that take every n-th case all get their share. A backend with only one kind of
+    build gets large cases in place of the release builds.
     """
     count, place = (number, _PERIOD - 1) if sizes == "large" else divmod(number, _PERIOD)
     if sizes == "small" or place not in (_PERIOD // 2, _PERIOD - 1):

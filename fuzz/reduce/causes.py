@@ -8,7 +8,7 @@ from dataclasses import replace
 import texeltwin.fuzz.generate.ops  # noqa: F401  Fills the registry.
 from texeltwin.formats.case import Case
 from texeltwin.formats.executorch.blob import is_dynamic
-from texeltwin.fuzz.generate.draft import GROWERS, MAX_NODES
+from texeltwin.fuzz.generate.draft import FAMILIES, MAX_NODES
 from texeltwin.fuzz.reduce.bisection import Judge, narrowed
 from texeltwin.fuzz.reduce.candidates import candidates, cut_tensors, fewer_nodes, size
 from texeltwin.fuzz.reduce.traits import Remedy, data_traits, graph_traits
@@ -22,11 +22,6 @@ Traits = Callable[[Case], dict[str, Remedy]]
 # A failure has a known cause if its own signature holds all of that cause's.
 Signature = frozenset[str]
 _LARGEST_HALF = 65504
-
-
-def _family(op: str) -> str:
-    """Ops that are drawn alike mostly share their code in a runtime too."""
-    return GROWERS[op].__name__.strip("_").replace("_", " ")
 
 
 def _named(case: Case, verdict: Verdict) -> Verdict:
@@ -51,7 +46,7 @@ def _named(case: Case, verdict: Verdict) -> Verdict:
         computes_exactly = not OPS[last.op].moves and last.working_dtype(graph.bounds) not in FLOATS
         traits = [
             *["integers"] * computes_exactly,
-            *sorted({f"an earlier {_family(node.op)}" for node in nodes[:-1]}),
+            *sorted({f"an earlier {FAMILIES[node.op]}" for node in nodes[:-1]}),
             *["a second run"] * (finding.step > 0 and not (graph.states or is_dynamic(graph))),
             *["resizing"] * is_dynamic(graph),
             *graph_traits(case),
@@ -99,7 +94,7 @@ class Suspect:
         """Nearly every case has some traits by chance, so they count only once they are tried."""
         finding = self.finding
         if finding.is_told:
-            return frozenset([finding.symptom, _family(finding.op) if finding.op in OPS else ""])
+            return frozenset([finding.symptom, FAMILIES[finding.op] if finding.op in OPS else ""])
         floats = ["floats"] * ("integers" not in finding.traits)
         parts = frozenset([finding.kind, finding.op, *floats, *finding.traits])
         return parts.difference(*(traits(self.case) for traits in untried))

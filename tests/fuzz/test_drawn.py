@@ -17,8 +17,9 @@ from texeltwin.formats.case import dumps, load_case
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.campaign.runner import Campaign
-from texeltwin.fuzz.generate.cases import Focus
-from texeltwin.fuzz.generate.seeded import Drawer
+from texeltwin.fuzz.generate.cases import Combination
+from texeltwin.fuzz.generate.draft import FAMILIES
+from texeltwin.fuzz.generate.seeded import CaseDrawer
 from texeltwin.fuzz.generate.tiers import Tier, tier_of
 from texeltwin.reference.layout import MAX_RANK
 from texeltwin.reference.op import Meta
@@ -28,9 +29,11 @@ from texeltwin.reference.strides import arrangement
 
 
 def drawn(op, count, ops=None, tier=Tier()):
-    drawer, rng = Drawer(ops or [op]), random.Random(op)
+    drawer, rng = CaseDrawer(ops or [op]), random.Random(op)
     dtypes = itertools.cycle(OPS[op].dtypes)
-    found = (drawer.fresh(rng, Focus(op, next(dtypes), "buffer", 0), tier) for _ in range(count))
+    found = (
+        drawer.fresh(rng, Combination(op, next(dtypes), "buffer", 0), tier) for _ in range(count)
+    )
     return (case for _, case in filter(None, found))
 
 
@@ -67,7 +70,7 @@ def accepted_ranks(node, metas):
             yield len(main_operand(other, known).shape)
 
 
-# Ops that share a grower differ only in what they compute.
+# Ops that share a generator differ only in what they compute.
 ELEMENTWISE = ARITIES.keys() - {"abs", "add", "clamp"}
 
 
@@ -203,3 +206,11 @@ def test_a_fault_of_release_builds_alone_is_found(tmp_path, capsys):
     assert run_here("fuzz", *options, "--sizes=small") == 0
     assert run_here("fuzz", *options, "--shrink-seconds=0", "--out", tmp_path) == 1
     assert "1 release builds reached" in capsys.readouterr().out
+
+
+def test_the_families_that_known_failures_name_stay_as_they_are():
+    shared = {x for op, x in FAMILIES.items() if x != op.replace("_", " ")}
+    assert shared >= {
+        *("elementwise", "gather or scatter", "along one dim", "norm"),
+        *("pool", "reduction", "arg extreme", "upsample"),
+    }

@@ -25,7 +25,7 @@ from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.campaign.runner import Campaign
 from texeltwin.fuzz.child_process.worker import Worker
 from texeltwin.fuzz.generate.cases import draw_case
-from texeltwin.fuzz.generate.seeded import Drawer
+from texeltwin.fuzz.generate.seeded import CaseDrawer
 from texeltwin.reference import Graph, Input, Layout, Node
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -123,7 +123,7 @@ def only_vectors(graph):
 
 def test_only_what_a_backend_accepts_is_drawn():
     support = tt.Support(["neg"], accepts=only_vectors)
-    drawer, rng = Drawer(["neg"], partial(draw_case, support=support)), random.Random(0)
+    drawer, rng = CaseDrawer(["neg"], partial(draw_case, support=support)), random.Random(0)
     cases = [x[1] for x in (drawer.fresh(rng) for _ in range(20)) if x]
     assert len(cases) > 10
     assert all(only_vectors(case.graph) for case in cases)
@@ -158,7 +158,7 @@ def test_a_black_box_gets_short_graphs_of_all_that_it_supports_and_nothing_else(
     ops = ("add", "cast", "convolution", "eq", "reshape")
     flags = dict.fromkeys(("resize", "state", "symbols", "empty"), False)
     support = tt.Support(ops, ["float16", "int32"], max_nodes=3, **flags)
-    drawer, rng = Drawer(ops, partial(draw_case, support=support)), random.Random(0)
+    drawer, rng = CaseDrawer(ops, partial(draw_case, support=support)), random.Random(0)
     cases = [drawer.fresh(rng)[1] for _ in range(150)]
     tensors = [x for case in cases for x in case.graph.bounds.values()]
     assert {node.op for case in cases for node in case.graph.nodes} == set(ops) - {"eq"}

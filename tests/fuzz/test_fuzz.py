@@ -17,8 +17,8 @@ from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import Case, dumps, load_case
 from texeltwin.fuzz.generate.cases import ALL_OPS
-from texeltwin.fuzz.generate.draft import GROWERS
-from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, Drawer, Recipe
+from texeltwin.fuzz.generate.draft import GENERATORS
+from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, CaseDrawer, Recipe
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.judge.probe_data import PROBERS
 from texeltwin.fuzz.verdicts.findings import Tally
@@ -34,7 +34,7 @@ SAVED = sorted(Path(__file__).parents[1].glob("cases/*.case"))
 
 @functools.cache
 def drawn(count, ops=ALL_OPS):
-    drawer, rng = Drawer(ops), random.Random(0)
+    drawer, rng = CaseDrawer(ops), random.Random(0)
     return [drawer.draw(Recipe(rng.randbytes(ENTROPY_BYTES), None)) for _ in range(count)]
 
 
@@ -48,7 +48,7 @@ def clean(cases, backend):
 
 
 def test_every_op_has_all_its_parts(vulkan):
-    assert OPS.keys() == LOWERINGS.keys() == GROWERS.keys()
+    assert OPS.keys() == LOWERINGS.keys() == GENERATORS.keys()
     assert PROBERS.keys() == {name for name, op in OPS.items() if op.terms}
 
 

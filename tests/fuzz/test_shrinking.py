@@ -10,12 +10,12 @@ from texeltwin.formats.case import dumps, load_case
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.campaign.runner import Campaign
-from texeltwin.fuzz.generate.seeded import Drawer
+from texeltwin.fuzz.generate.seeded import CaseDrawer
 
 
 def test_a_shrink_tries_the_same_cases_on_every_run():
     def tried():
-        drawer, cases = Drawer(["convolution"]), []
+        drawer, cases = CaseDrawer(["convolution"]), []
         recipe, first = drawer.fresh(random.Random(0))
 
         def fails(case):
@@ -31,7 +31,7 @@ def test_a_shrink_tries_the_same_cases_on_every_run():
 
 
 def test_tensors_are_cut_down_where_hypothesis_stalls(tmp_path, monkeypatch):
-    monkeypatch.setattr(Drawer, "shrink", lambda *_: None)
+    monkeypatch.setattr(CaseDrawer, "shrink", lambda *_: None)
     shaders = overlay(tmp_path, "indexing.glsl", "min(size - start, 4)", "min(size - start + 1, 4)")
     target = Target(shaders=shaders)
     settings = Campaign(1, None, 100, ("convolution",), target, shrink_seconds=60, max_findings=1)

@@ -16,7 +16,7 @@ from texeltwin.accelerated.vulkan.limits import Limits
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.shader.binding import Binding, encode
 from texeltwin.fuzz.generate.data import KINDS, fill
-from texeltwin.fuzz.generate.draft import Sketch
+from texeltwin.fuzz.generate.draft import Draft
 from texeltwin.fuzz.generate.tiers import Tier
 from texeltwin.reference.dtypes import DTYPES, Array, Scalar, Shape, narrow
 from texeltwin.reference.errors import Error, require
@@ -94,25 +94,25 @@ class ShaderCases:
             for axis_map in self.axis_maps:
                 Layout((), packed_dim, axis_map=axis_map)  # Validates them.
 
-    def _draw_shapes(self, draw: st.DrawFn, sketch: Sketch) -> list[Shape]:
+    def _draw_shapes(self, draw: st.DrawFn, draft: Draft) -> list[Shape]:
         if self.shapes is None:
-            sizes = sketch.sizes(sketch.pick(self.ranks), least=1)
+            sizes = draft.sizes(draft.pick(self.ranks), least=1)
             return [tuple(size[0] for size in sizes)] * len(self.inputs)
         if isinstance(self.shapes, st.SearchStrategy):
             shapes = draw(self.shapes)
         else:
             names = inspect.signature(self.shapes).parameters
-            shapes = self.shapes(*(sketch.length(_MAX_SIZE) for _ in names))
+            shapes = self.shapes(*(draft.length(_MAX_SIZE) for _ in names))
         require(
             len(shapes) == len(self.inputs) and all(isinstance(x, Sequence) for x in shapes),
             f"shapes must give a list of {len(self.inputs)} shapes, not {shapes!r}",
         )
         return list(map(tuple, shapes))
 
-    def _draw_data(self, sketch: Sketch, inputs: Sequence[Input]) -> list[Array]:
-        rng = np.random.default_rng(sketch.integer(0, 65535))
+    def _draw_data(self, draft: Draft, inputs: Sequence[Input]) -> list[Array]:
+        rng = np.random.default_rng(draft.integer(0, 65535))
         if not callable(self.data):
-            kind = sketch.pick(self.data)
+            kind = draft.pick(self.data)
             return [fill(kind, rng, x.shape, x.dtype) for x in inputs]
         arrays, shapes = self.data(rng, *(x.shape for x in inputs)), [x.shape for x in inputs]
         require(list(map(np.shape, arrays)) == shapes, f"data must give arrays of shapes {shapes}")
@@ -144,23 +144,23 @@ class ShaderCases:
         require(max(groups) <= _MAX_WORKGROUPS, "the grid is past what every device allows")
 
     def draw(self, draw: st.DrawFn, _ops: object, _focus: object, tier: Tier) -> Case:
-        sketch, is_drawn_here = Sketch(draw, ()), not isinstance(self.shapes, st.SearchStrategy)
+        draft, is_drawn_here = Draft(draw, ()), not isinstance(self.shapes, st.SearchStrategy)
         if tier.large and is_drawn_here:
             assert self.limits
             # Some drivers end an invocation's loops early, and a kernel may make several passes.
             longest = self.limits.loop_iterations // 4
-            sketch.lengthen(sketch.pick([x for x in _LONG if x <= longest]), _LARGE_NUMEL // 8)
-        shapes = self._draw_shapes(draw, sketch)
+            draft.lengthen(draft.pick([x for x in _LONG if x <= longest]), _LARGE_NUMEL // 8)
+        shapes = self._draw_shapes(draw, draft)
         inputs = [Input(x.name, x.dtype or self.dtype, s) for x, s in zip(self.inputs, shapes)]
         given = self.attrs(*shapes) if callable(self.attrs) else self.attrs
         attrs = {k: draw(x) if isinstance(x, st.SearchStrategy) else x for k, x in given.items()}
         operands = tuple(x.name if isinstance(x, Binding) else x for x in self.operands)
-        packed_dim = sketch.pick(self.packed_dims)
+        packed_dim = draft.pick(self.packed_dims)
         placements = {
             x.name: Placement(
                 self.interface.tensors[x.name].storage,
                 packed_dim if x.packed_dim is None else x.packed_dim,
-                tuple(sketch.pick(self.axis_maps)),
+                tuple(draft.pick(self.axis_maps)),
             )
             for x in (self.output, *self.inputs)
             if not x.prepack
@@ -175,10 +175,10 @@ class ShaderCases:
             self.rejected = str(error)
             reject()
         choices = {
-            "workgroup": sketch.integer(0, len(self.workgroups) - 1),
-            "spare": sketch.pick(_SPARES) if self.resize else 0,
+            "workgroup": draft.integer(0, len(self.workgroups) - 1),
+            "spare": draft.pick(_SPARES) if self.resize else 0,
         }
-        return Case(graph, Options(variants=choices), (self._draw_data(sketch, inputs),))
+        return Case(graph, Options(variants=choices), (self._draw_data(draft, inputs),))
 
     def _layouts(self, graph: Graph) -> list[Layout]:
         """The output's, then the inputs'. That of a prepacked input only tells its sizes."""

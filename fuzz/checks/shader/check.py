@@ -19,7 +19,7 @@ from texeltwin.fuzz.checks.shader.binding import Binding
 from texeltwin.fuzz.checks.shader.cases import Function, ShaderCases
 from texeltwin.fuzz.child_process.worker import TIMEOUT
 from texeltwin.fuzz.generate.data import KINDS
-from texeltwin.fuzz.generate.seeded import Drawer
+from texeltwin.fuzz.generate.seeded import CaseDrawer
 from texeltwin.fuzz.generate.tiers import SIZES, Tier
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.reduce.candidates import Smallest
@@ -79,7 +79,7 @@ def _search(
         except CheckError as error:
             raise error.__cause__ or error from None
 
-    drawer, rng, tally = Drawer(build=cases.draw), random.Random(seed), Tally()
+    drawer, rng, tally = CaseDrawer(build=cases.draw), random.Random(seed), Tally()
     for number in range(examples):
         # The large ones come last, so that a fault that a small one shows is found at once.
         tier = Tier(

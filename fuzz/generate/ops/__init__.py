@@ -1,4 +1,4 @@
-"""Importing this package fills the registry of growers, one module per family of ops."""
+"""Importing this package fills the registry of generators, one module per family of ops."""
 
 from texeltwin.fuzz.generate.ops import (  # noqa: F401
     attention,

@@ -1,30 +1,30 @@
-from texeltwin.fuzz.generate.draft import MODERATE, Sketch, Value, grows
+from texeltwin.fuzz.generate.draft import MODERATE, Draft, Value, generates
 from texeltwin.fuzz.generate.ops.movement import HAS_DIMS
-from texeltwin.fuzz.generate.ops.reduction import along_one_dim, offset
+from texeltwin.fuzz.generate.ops.reduction import along_one_dim, offset_data
 
 _EPSILONS = (1e-5, 1e-3, 0.5, 1e-12)
 
-grows("softmax", "log_softmax", weight=2)(along_one_dim)
+generates("softmax", "log_softmax", weight=2, family="along one dim")(along_one_dim)
 
 
-@grows("layer_norm", "rms_norm", weight=2)
-def norm(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, HAS_DIMS, kind=offset(sketch, op == "layer_norm"))
-    rank = min(sketch.pick((1, 1, 1, 2, 3)), x.rank)
+@generates("layer_norm", "rms_norm", weight=2, family="norm")
+def norm(draft: Draft, op: str, dtype: str) -> Value:
+    x = draft.tensor(dtype, HAS_DIMS, kind=offset_data(draft, op == "layer_norm"))
+    rank = min(draft.pick((1, 1, 1, 2, 3)), x.rank)
     count = 2 if op == "layer_norm" else 1
     affine = [
-        sketch.shaped(x.dims[-rank:], dtype, constant=80) if sketch.chance(70) else None
+        draft.shaped(x.dims[-rank:], dtype, constant=80) if draft.chance(70) else None
         for _ in range(count)
     ]
-    return sketch.tuned(op, x, *affine, rank=rank, eps=sketch.pick(_EPSILONS))
+    return draft.tuned(op, x, *affine, rank=rank, eps=draft.pick(_EPSILONS))
 
 
-def add_batch_norm(sketch: Sketch, x: Value, constant: float) -> Value:
+def add_batch_norm(draft: Draft, x: Value, constant: float) -> Value:
     kinds = (MODERATE, MODERATE, MODERATE, "positive")
-    vectors = [sketch.source(x.dims[1:2], x.dtype, kind, constant) for kind in kinds]
-    return sketch.node("batch_norm", x, *vectors, eps=sketch.pick(_EPSILONS))
+    vectors = [draft.source(x.dims[1:2], x.dtype, kind, constant) for kind in kinds]
+    return draft.node("batch_norm", x, *vectors, eps=draft.pick(_EPSILONS))
 
 
-@grows("batch_norm", weight=2)
-def batch_norm(sketch: Sketch, op: str, dtype: str) -> Value:
-    return add_batch_norm(sketch, sketch.tensor(dtype, HAS_DIMS[1:]), constant=70)
+@generates("batch_norm", weight=2)
+def batch_norm(draft: Draft, op: str, dtype: str) -> Value:
+    return add_batch_norm(draft, draft.tensor(dtype, HAS_DIMS[1:]), constant=70)

@@ -1,37 +1,37 @@
 from typing import Any
 
 from texeltwin.fuzz.generate.data import Random
-from texeltwin.fuzz.generate.draft import Sketch, Value, grows
+from texeltwin.fuzz.generate.draft import Draft, Value, generates
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.ops.sampling import GRID_MODES, GRID_PADDINGS
 
 
-@grows("upsample_nearest2d", "upsample_bilinear2d", weight=2)
-def upsample(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, (3, 4), least=1)
+@generates("upsample_nearest2d", "upsample_bilinear2d", weight=2, family="upsample")
+def upsample(draft: Draft, op: str, dtype: str) -> Value:
+    x = draft.tensor(dtype, (3, 4), least=1)
     size: list[Any] = []
     scales = []
     for own in x.dims[-2:]:
         # The last two may give the same size or twice it, which PyTorch treats apart.
-        scale = sketch.pick((None, 2.0, None, 1.5, 0.7 if min(own) > 1 else None, None, 1.1, 2.1))
+        scale = draft.pick((None, 2.0, None, 1.5, 0.7 if min(own) > 1 else None, None, 1.1, 2.1))
         scales.append(scale)
-        fixed = sketch.integer(1, min(2 * own[0] + 1, 20))
-        size.append(sketch.symbol(tuple(int(n * scale) for n in own)) if scale else fixed)
-    attrs = {"align_corners": sketch.chance(50)} if op == "upsample_bilinear2d" else {}
-    return sketch.node(op, x, size=tuple(size), scales=tuple(scales), **attrs)
+        fixed = draft.integer(1, min(2 * own[0] + 1, 20))
+        size.append(draft.symbol(tuple(int(n * scale) for n in own)) if scale else fixed)
+    attrs = {"align_corners": draft.chance(50)} if op == "upsample_bilinear2d" else {}
+    return draft.node(op, x, size=tuple(size), scales=tuple(scales), **attrs)
 
 
-@grows("grid_sampler_2d", weight=3)
-def grid_sampler_2d(sketch: Sketch, op: str, dtype: str) -> Value:
-    x = sketch.tensor(dtype, (4,), least=1)
-    reach = sketch.pick((1.0, 1.3, 4.0))
+@generates("grid_sampler_2d", weight=3)
+def grid_sampler_2d(draft: Draft, op: str, dtype: str) -> Value:
+    x = draft.tensor(dtype, (4,), least=1)
+    reach = draft.pick((1.0, 1.3, 4.0))
 
     def points(rng: Random, shape: Shape, _: int) -> Array:
         return rng.uniform(-reach, reach, shape).astype(dtype)
 
     most = 6 if x.dims[0][0] * x.dims[1][0] < 60 else 2
-    grid = sketch.source(
-        [x.dims[0], sketch.size(most), sketch.size(most), *sketch.fixed(2)], dtype, points, 20
+    grid = draft.source(
+        [x.dims[0], draft.size(most), draft.size(most), *draft.fixed(2)], dtype, points, 20
     )
-    mode, padding = sketch.pick(GRID_MODES), sketch.pick(GRID_PADDINGS)
-    return sketch.node(op, x, grid, mode=mode, padding=padding, align_corners=sketch.chance(50))
+    mode, padding = draft.pick(GRID_MODES), draft.pick(GRID_PADDINGS)
+    return draft.node(op, x, grid, mode=mode, padding=padding, align_corners=draft.chance(50))
