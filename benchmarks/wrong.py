@@ -293,7 +293,7 @@ def main():
     for name, is_honest, check in (x for x in trials() if only in x[0]):
         start = time.monotonic()
         try:
-            outcome, said = "passed", check().worth
+            outcome, said = "passed", check().summary
         except tt.Mismatch as error:
             lines = str(error.finding).splitlines()
             # A backend that raises is broken in another way than it was meant to be.

@@ -77,8 +77,7 @@ class CaseItem(pytest.Item):
         except Error as error:
             raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
         self.user_properties.append((_DEVICE_PROPERTY, one_line(gate.worker.description)))
-        counts = {x: getattr(outcome.tally, x) for x in ("elements", "weak", "unjudged")}
-        self.user_properties.append((_COUNTS_PROPERTY, counts))
+        self.user_properties.append((_COUNTS_PROPERTY, outcome.tally.element_counts))
         if outcome.grade == Grade.KNOWN:
             pytest.xfail(printable(outcome.detail))
         if outcome.grade != Grade.PASSED:
@@ -109,11 +108,11 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     replays = [x for x in (dict(call.user_properties) for call in calls) if _DEVICE_PROPERTY in x]
     if not replays:
         return
-    from texeltwin.fuzz.verdicts.findings import Tally
+    from texeltwin.fuzz.verdicts.tally import Tally
 
     total = Tally()
     for replay in replays:
         total += Tally(**replay[_COUNTS_PROPERTY])
     for device in sorted({x[_DEVICE_PROPERTY] for x in replays}):
         terminalreporter.write_line(f"texeltwin replayed cases on {device}")
-    terminalreporter.write_line(total.worth)
+    terminalreporter.write_line(total.summary)

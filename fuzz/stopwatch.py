@@ -1,4 +1,4 @@
-"""Lets a worker's parent see how long the backend has been in its present call.
+"""Lets a child process's parent see how long the backend has been in its present call.
 
 Only the backend can hang. The reference's time is not held against it, and compiling gets longer.
 """
@@ -16,14 +16,14 @@ SIZE = _RECORD.size
 
 
 class Work(IntEnum):
-    # Or waiting for a request.
+    # In the backend, or waiting for a request.
     RUNNING = 0
-    # A build, its first run at some shapes, since many drivers compile only then, or a huge run.
+    # A build, a huge run, or a first run at new shapes, when many drivers compile.
     SLOW = 1
     JUDGING = 2
 
 
-# A worker's child replaces this with memory that its parent shares.
+# A child process replaces this with memory that its parent shares.
 _memory: bytearray | mmap.mmap = bytearray(SIZE)
 
 

@@ -56,7 +56,7 @@ def test_too_wide_for_a_texture(vulkan):
     verdict = assert_right(
         vulkan, chain({"x": x}, ("neg", ["x"], {})), [x], storage="texture_2d", packed_dim=0
     )
-    assert verdict.tally.coverage["op neg float32 buffer 0"] == 1
+    assert verdict.tally.coverage.combinations["neg", "float32", "buffer", 0] == 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -84,7 +84,7 @@ def test_a_product_too_deep_for_one_dispatch(vulkan, dtype, storage):
     graph = chain({"a": a, "b": b}, *steps, constants={"c": whole(5, dtype=dtype)})
     options = {"limits": {"loop_iterations": 1010, "invocations": 32}, "storage": storage}
     verdict = assert_right(vulkan, graph, [a, b], packed_dim=2, **options)
-    assert verdict.tally.coverage["shader matmul.comp (relu)"]
+    assert verdict.tally.coverage.shaders["matmul.comp (relu)"]
 
 
 def test_a_dot_product_of_millions(vulkan):

@@ -194,7 +194,7 @@ def test_views_dispatch_nothing(vulkan):
         verdict = assert_right(
             vulkan, chain({"x": x}, *steps), [x], storage=storage, specialized=()
         )
-        assert verdict.tally.coverage["shader copy.comp"] == 1
+        assert verdict.tally.coverage.shaders["copy.comp"] == 1
 
 
 def test_a_long_chain_reuses_its_memory(vulkan):

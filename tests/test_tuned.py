@@ -16,7 +16,7 @@ def gpu(vulkan, monkeypatch):
 
 
 def shaders_of(verdict):
-    return {x.removeprefix("shader ") for x in verdict.tally.coverage if x.startswith("shader ")}
+    return set(verdict.tally.coverage.shaders)
 
 
 def attending(most, dtype="float32"):
@@ -57,7 +57,7 @@ def test_a_product_stops_loading_eights_when_its_depth_no_longer_suits(gpu):
     graph = Graph(inputs, (Node("matmul", ("a", "b", None), "y", {"alpha": 1}),), ("y",))
     runs = [[whole(64, n, dtype="float16"), whole(n, 64, dtype="float16")] for n in (256, 12, 8)]
     verdict = assert_right(gpu, graph, *runs, specialized=("y",))
-    wide = verdict.tally.coverage["shader matmul_tiled.comp (cooperative, wide)"]
+    wide = verdict.tally.coverage.shaders["matmul_tiled.comp (cooperative, wide)"]
     assert wide == bool(gpu.device.limits.cooperative)
 
 
@@ -66,7 +66,12 @@ def test_a_colour_image_is_cast_straight_into_texels(gpu, placements, copies):
     x, constants = whole(2, 3, 9, 7), {"w": whole(5, 3, 3, 3, dtype="float16")}
     steps = ("cast", ["x"], {"dtype": "float16"}), ("convolution", ["y0", "w", None], conv_attrs())
     graph = chain({"x": x}, *steps, constants=constants, placements=placements)
-    assert assert_right(gpu, graph, [x]).tally.coverage["op cast float32 texture_3d 2"] == 1
+    assert (
+        assert_right(gpu, graph, [x]).tally.coverage.combinations[
+            "cast", "float32", "texture_3d", 2
+        ]
+        == 1
+    )
     with closing(gpu.compile(graph, Options(specialized=()))) as program:
         program.run([x])
         assert [x.shader for x in program.commands() if x].count("copy") == copies

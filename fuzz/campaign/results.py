@@ -16,7 +16,8 @@ from texeltwin.fuzz.campaign.runner import Campaign
 from texeltwin.fuzz.child_process.worker import WITNESS, Worker
 from texeltwin.fuzz.gate.pyproject import find_settings
 from texeltwin.fuzz.generate.plan import combinations
-from texeltwin.fuzz.verdicts.findings import Finding, Tally
+from texeltwin.fuzz.verdicts.finding import Finding
+from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.reference.files import write_atomically
 from texeltwin.shaders import BUILT_IN, VARIANT_MACROS
 
@@ -76,7 +77,7 @@ class Results:
         if "device" in message and message["device"] not in self.devices:
             self.devices.append(message["device"])
         if "tally" in message:
-            self.tally += Tally(**message["tally"])
+            self.tally += Tally.from_plain(message["tally"])
         if "finding" in message:
             self._save(message)
         self.occurrences.update(message.get("seen", {}))
@@ -85,7 +86,11 @@ class Results:
         self.lost += message.get("lost", [])
 
     def _save(self, message: dict[str, Any]) -> None:
-        finding, data, size = Finding(**message["finding"]), message["case"], tuple(message["size"])
+        finding, data, size = (
+            Finding.from_plain(message["finding"]),
+            message["case"],
+            tuple(message["size"]),
+        )
         kept = self.findings.get(finding.cause)
         if kept and kept.size < size:
             return
@@ -118,12 +123,12 @@ class Results:
 
     def unreached(self) -> list[str]:
         """The combinations of op, dtype, storage and packed dim that no result had."""
-        names = (" ".join(map(str, focus)) for focus in combinations(self.campaign.ops))
-        return [name for name in names if f"op {name}" not in self.tally.coverage]
+        wanted, reached = combinations(self.campaign.ops), self.tally.coverage.combinations
+        return [" ".join(map(str, x)) for x in wanted if x not in reached]
 
     def unreached_shaders(self) -> list[str]:
         """The shaders, and the variants of the tiled ones, that never ran."""
-        ran = [name for name in self.tally.coverage if name.startswith("shader ")]
+        ran = [name.split() for name in self.tally.coverage.shaders]
         files = sorted(path.name for path in BUILT_IN.glob("*.comp"))
         wanted = [(x, "") for x in files] + [
             (x, kind.lower()) for x in files if "tiled" in x for kind in VARIANT_MACROS
@@ -131,7 +136,7 @@ class Results:
         missing = [
             (x, kind)
             for x, kind in wanted
-            if not any(f" {x}" in name and kind in name for name in ran)
+            if not any(x in words and kind in " ".join(words) for words in ran)
         ]
         return [f"{x} {kind}".strip() for x, kind in missing]
 

@@ -20,11 +20,10 @@ from texeltwin.fuzz.generate.plan import Plan
 from texeltwin.fuzz.generate.seeded import Recipe
 from texeltwin.fuzz.reduce.candidates import Smallest, cut_tensors, size
 from texeltwin.fuzz.reduce.causes import Signature, Suspect
-from texeltwin.fuzz.verdicts.findings import Tally, Verdict
+from texeltwin.fuzz.verdicts.tally import Tally
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.layout import ceil_div
 
-# In the coverage: graphs with layouts that a black box claimed to follow, and did not show.
-UNSEEN_LAYOUTS = "layouts not shown"
 _BATCH_SIZE = 100
 # Each is an item that every worker holds, and that is dealt out even after the time is up.
 _MAX_BATCHES = 1000
@@ -128,10 +127,10 @@ class Runner:
                 current = next(cases, None)  # Drawn while the child works.
                 verdict = self._confirmed(case, self._worker.verdict())
                 require_started(self._worker, verdict)
-                self._tally += verdict.tally.in_tier(recipe.tier)
+                self._tally += verdict.tally.in_tier(*recipe.tier)
                 self._next = number + batch.step
                 if case.graph.placements and self._worker.support and not verdict.shows_layouts:
-                    self._tally.coverage[UNSEEN_LAYOUTS] += verdict.tally.graphs
+                    self._tally.unseen_layouts += verdict.tally.graphs
                 if verdict.finding and is_black_box(self._campaign.target):
                     self._found_in_black_box(Suspect(case, verdict, self._judge))
                 elif verdict.finding:
@@ -153,7 +152,7 @@ class Runner:
         """A wrong result that the witness shares, or cannot judge, counts as a declined graph."""
         finding = verdict.finding
         if finding and not finding.is_fatal and executorch_runtime(self._campaign.target.backend):
-            second = self._worker.witness.judge(verdict.case or case)
+            second = self._worker.witness.judge(verdict.added_case or case)
             if second.finding or not second.tally.graphs:
                 return Verdict.declined("eager PyTorch misses the bounds too, or cannot run it")
         return verdict.held_to_claim()
@@ -176,7 +175,7 @@ class Runner:
     def _found(self, recipe: Recipe, case: Case, verdict: Verdict) -> None:
         assert verdict.finding
         # It is saved first, since shrinking may be interrupted.
-        case = verdict.case or case
+        case = verdict.added_case or case
         if self._is_new(verdict.finding.cause, case, verdict) and self._campaign.shrink_seconds:
             smallest = Smallest(case, verdict, self._judge)
             if smallest.still_fails(smallest.case):
@@ -217,7 +216,7 @@ class Runner:
         }
         self._send(
             {
-                "finding": asdict(verdict.finding),
+                "finding": verdict.finding.plain(),
                 "case": dumps(replace(case, note=note)),
                 "size": size(case),
                 "intermittent": intermittent,

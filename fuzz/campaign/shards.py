@@ -58,8 +58,7 @@ def _add_findings(results: Results, record: Record, folder: Path) -> None:
     for saved in record["findings"]:
         path = folder / Path(saved["path"]).name
         load_case(path)  # A damaged one must not take the place of a good one.
-        finding = {k: tuple(x) if isinstance(x, list) else x for k, x in saved["finding"].items()}
-        results.receive(saved | {"finding": finding, "case": path.read_bytes()})
+        results.receive(saved | {"case": path.read_bytes()})
 
 
 def _add_shard(results: Results, runs: Sequence[_Attempt]) -> Record:

@@ -9,7 +9,8 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.mismatch import Mismatch
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.reduce.causes import isolated
-from texeltwin.fuzz.verdicts.findings import Tally, Verdict
+from texeltwin.fuzz.verdicts.tally import Tally
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import Error, UnsupportedError, require
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import as_arguments
@@ -50,5 +51,5 @@ def assert_agrees(
             reject()
         if verdict.unsupported:
             raise UnsupportedError(verdict.unsupported)
-        raise Error(f"could not judge {', '.join(verdict.unjudged)}: {verdict.tally.worth}")
+        raise Error(f"could not judge {', '.join(verdict.unjudged)}: {verdict.tally.summary}")
     return verdict.tally

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from texeltwin.fuzz.checks.mismatch import Mismatch
-from texeltwin.fuzz.verdicts.findings import Finding
+from texeltwin.fuzz.verdicts.finding import Finding, Kind, place_of
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK, MAX_TEXTURE_RANK, Layout
@@ -76,17 +76,11 @@ def _named(layout: Layout) -> str:
     return text + f", axis_map={layout.axis_map}" * (layout.axis_map != DEFAULT_AXIS_MAP) + ")"
 
 
-def _place(position: Shape) -> dict[str, Any]:
-    if len(position) == 1:
-        return {"offset": position[0]}
-    return {"texel": position[:3], "lane": position[3]}
-
-
 def _call(function: Function, subject: str, *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
-        raise Mismatch(Finding("raised", f"{subject}: {error!r}")) from error
+        raise Mismatch(Finding(Kind.RAISED, f"{subject}: {error!r}")) from error
 
 
 def _differs(got: Array, expected: Array) -> Array:
@@ -99,9 +93,11 @@ def _compare(
     """`got` may be flat, or lack the axes of size 1."""
     expected, numbers = pack(array), pack(np.arange(1, array.size + 1).reshape(array.shape))
     if got.dtype.kind not in "biuf":
-        return Finding("wrong shape", f"{subject} is stored as numbers, not as {got!r:.60}")
+        return Finding(Kind.WRONG_SHAPE, f"{subject} is stored as numbers, not as {got!r:.60}")
     if got.squeeze().shape != expected.squeeze().shape and got.shape != (expected.size,):
-        return Finding("wrong shape", f"{subject} is stored as {expected.shape}, not {got.shape}")
+        return Finding(
+            Kind.WRONG_SHAPE, f"{subject} is stored as {expected.shape}, not {got.shape}"
+        )
     got = got.reshape(expected.shape)
     wrong = _differs(got, expected) & ((numbers > 0) | zero_padding)
     if not wrong.any():
@@ -116,10 +112,10 @@ def _compare(
     if len(sources := np.flatnonzero(array == got[at])) == 1:
         message += f" The first holds element {element(sources[0])}."
     return Finding(
-        "wrong layout",
+        Kind.WRONG_LAYOUT,
         message,
         index=element(numbers[at] - 1) if numbers[at] else None,
-        **_place((*at[2::-1], *at[3:])),
+        **place_of((*at[2::-1], *at[3:])),
         got=got[at].item(),
         expected=expected[at].item(),
     )
@@ -135,16 +131,16 @@ def _check_unpack(unpack: Function, layout: Layout) -> Finding | None:
     array, subject = _numbered(layout.sizes), _named(layout)
     got = np.asarray(_call(unpack, subject, layout.pack(array), layout))
     if got.shape != array.shape:
-        return Finding("wrong shape", f"{subject} was unpacked to shape {got.shape}")
+        return Finding(Kind.WRONG_SHAPE, f"{subject} was unpacked to shape {got.shape}")
     wrong = np.argwhere(got != array)
     if not len(wrong):
         return None
     at = tuple(map(int, wrong[0]))
     return Finding(
-        "wrong layout",
+        Kind.WRONG_LAYOUT,
         f"{subject}: {len(wrong)} of {array.size} unpacked elements differ.",
         index=at,
-        **_place(layout.position(at)),
+        **place_of(layout.position(at)),
         got=got[at].item(),
         expected=array[at].item(),
     )
@@ -158,7 +154,7 @@ def _check_indexing(function: Function, layout: Layout, inverse: bool) -> Findin
         got = tuple(np.ravel(_call(function, f"{subject} at {given}", given, layout)).tolist())
         if got != expected:
             message = f"{subject}: {given} gave {got}, not {expected}."
-            return Finding("wrong layout", message, index=index, **_place(position))
+            return Finding(Kind.WRONG_LAYOUT, message, index=index, **place_of(position))
     return None
 
 
@@ -212,7 +208,7 @@ def _check_dump(dump: Any, array: Array, layout: Layout | None, zero_padding: bo
         finding = _compare(got, array, layout.pack, _named(layout), zero_padding)
     else:
         message = f"a dump of shape {got.shape}, for an array of shape {array.shape}"
-        finding = None if matches else Finding("wrong layout", message)
+        finding = None if matches else Finding(Kind.WRONG_LAYOUT, message)
     if finding:
         more = f" and {len(matches) - 3} more" * (len(matches) > 3)
         named = f"{', '.join(matches[:3])}{more}" or "no known layout"

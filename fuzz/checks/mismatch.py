@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.verdicts.findings import Finding
+from texeltwin.fuzz.verdicts.finding import Finding
 
 
 def data_lines(case: Case, step: int) -> Iterator[str]:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.checks.model.report import Row
 from texeltwin.fuzz.child_process.worker import Worker, serve
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.judge.comparison import Listener
-from texeltwin.fuzz.verdicts.findings import Verdict
+from texeltwin.fuzz.verdicts.node_result import NodeResult
+from texeltwin.fuzz.verdicts.verdict import Verdict
 
 
 class CheckWorker(Worker):
@@ -16,7 +16,7 @@ class CheckWorker(Worker):
     _on_row: Listener | None = None
 
     def _receive(self, timeout: float) -> Any:
-        while isinstance(answer := super()._receive(timeout), Row):
+        while isinstance(answer := super()._receive(timeout), NodeResult):
             if self._on_row:
                 self._on_row(answer)
         return answer

@@ -7,12 +7,12 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.child_process.worker import Worker, serve
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.verdicts.error_map import ErrorMap
-from texeltwin.fuzz.verdicts.findings import Finding
+from texeltwin.fuzz.verdicts.finding import Finding, Kind
 from texeltwin.reference.protocol import Backend
 
 
 def has_map(finding: Finding) -> bool:
-    return finding.kind in ("wrong value", "wrong layout") and bool(finding.value)
+    return finding.kind in (Kind.WRONG_VALUE, Kind.WRONG_LAYOUT) and bool(finding.value)
 
 
 class ErrorWorker(Worker):

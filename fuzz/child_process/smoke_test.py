@@ -9,7 +9,8 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.child_process.worker import Worker
 from texeltwin.fuzz.generate.cases import draw_case
 from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, CaseDrawer, Recipe
-from texeltwin.fuzz.verdicts.findings import Verdict
+from texeltwin.fuzz.verdicts.finding import Kind
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import DeviceError
 
 # A backend whose ops all fail, but are fewer than this, may just have a fault in each.
@@ -25,7 +26,9 @@ def _simplest(support: Support) -> Iterator[Case]:
 
 
 def _is_failure_to_run(verdict: Verdict) -> bool:
-    return bool(verdict.finding and (verdict.finding.is_fatal or verdict.finding.kind == "raised"))
+    return bool(
+        verdict.finding and (verdict.finding.is_fatal or verdict.finding.kind == Kind.RAISED)
+    )
 
 
 def require_started(worker: Worker, verdict: Verdict) -> None:

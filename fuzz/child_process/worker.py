@@ -23,7 +23,9 @@ from texeltwin.fuzz import stopwatch
 from texeltwin.fuzz.child_process.process_group import ProcessGroup
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.stopwatch import Work
-from texeltwin.fuzz.verdicts.findings import Finding, Tally, Verdict
+from texeltwin.fuzz.verdicts.finding import Finding, Kind
+from texeltwin.fuzz.verdicts.tally import Tally
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import DeviceError, Error, OracleError
 from texeltwin.reference.protocol import Backend
 
@@ -118,7 +120,7 @@ class Worker:
                     raise OracleError(f"the reference gave no answer within {taken:.0f} s")
             elif taken > (limit := timeout * (self._patience if work == Work.SLOW else 1)):
                 self._patience = 1  # It does hang, and shrinking the case will make it hang again.
-                return Finding("hung", f"no answer within {limit:g} s")
+                return Finding(Kind.HUNG, f"no answer within {limit:g} s")
         return None
 
     def _receive(self, timeout: float) -> Any:
@@ -150,7 +152,7 @@ class Worker:
         self._log.seek(0)
         self._log.truncate()
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return Finding("crashed", "\n  ".join([str(how), *said]))
+        return Finding(Kind.CRASHED, "\n  ".join([str(how), *said]))
 
     def _ask(self, request: object) -> None:
         if self._process is None:
@@ -173,7 +175,7 @@ class Worker:
         """That of the case last sent."""
         answer = self._receive(self._timeout)
         verdict = answer if isinstance(answer, Verdict) else Verdict(Tally(1, self._nodes), answer)
-        if verdict.finding and verdict.finding.kind == "device lost":
+        if verdict.finding and verdict.finding.kind == Kind.DEVICE_LOST:
             self.kill()
         self.has_worked |= bool(verdict.tally.graphs and not verdict.finding)
         return verdict

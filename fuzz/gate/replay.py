@@ -13,7 +13,9 @@ from texeltwin.fuzz.child_process.worker import Worker
 from texeltwin.fuzz.gate.known import Known, known_on
 from texeltwin.fuzz.gate.pyproject import Settings
 from texeltwin.fuzz.reduce.causes import isolated
-from texeltwin.fuzz.verdicts.findings import Finding, Tally, Verdict
+from texeltwin.fuzz.verdicts.finding import Finding
+from texeltwin.fuzz.verdicts.tally import Tally
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import Error
 
 # The cause to list for a case that a backend declines.

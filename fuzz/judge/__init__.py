@@ -1,31 +1,29 @@
 """Runs a case on a backend and holds each result to the reference's bounds (docs/fuzzing.md).
 
-Bounds widen with depth, so each node is judged on the inputs that it really had: by observing a
-backend that shows its memory, and by opening a black box. An undisturbed run must then give the
-same outputs, which tests downloads, memory reuse and races. Bounds also widen with the length of a
-sum, so each long one is run again on probes.
+Bounds widen with depth, so each node is judged on the inputs that it really had: from the memory of
+a backend that can be observed, or as further outputs of one that cannot (a black box). An
+undisturbed run must then give the same outputs, which tests downloads, memory reuse and races.
+Bounds also widen with the length of a sum, so each long one is run again on data that narrows
+them (probes).
 """
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.judge.comparison import (
-    Listener,
-)
+from texeltwin.fuzz.judge.comparison import Listener
+from texeltwin.fuzz.judge.outputs import computed_nodes
 from texeltwin.fuzz.judge.probes import pieces, probe_cases
-from texeltwin.fuzz.judge.subject import Build
-from texeltwin.fuzz.judge.trial import Trial, computed_nodes
+from texeltwin.fuzz.judge.trial import Trial
+from texeltwin.fuzz.judge.under_test import Build
 from texeltwin.fuzz.verdicts.error_map import ErrorMap
-from texeltwin.fuzz.verdicts.findings import Finding, FoundError, Verdict
-from texeltwin.reference.errors import (
-    LimitError,
-    OracleError,
-    ShaderError,
-    UnsupportedError,
-)
+from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
+from texeltwin.fuzz.verdicts.sharpness import Score
+from texeltwin.fuzz.verdicts.verdict import Verdict
+from texeltwin.reference.errors import LimitError, OracleError, ShaderError, UnsupportedError
 from texeltwin.reference.protocol import Backend, placements_of
 
 
@@ -41,10 +39,10 @@ def _run_probe(case: Case, labels: Sequence[str], build: Build) -> None:
     try:
         trial.run_steps(is_probe=True)
     except FoundError as first:
-        found, step = first, trial.step
+        found, step = first, trial.comparer.step
     else:
         return
-    # Judged in full, and alone if that will do, it gives the finding that a replay would.
+    # Judge the step again as a replay would, alone if it fails alone, so that both find the same.
     for steps in ([case.steps[step]], case.steps[: step + 1]):
         again = Trial(replace(case, steps=tuple(steps)), build)
         try:
@@ -52,14 +50,14 @@ def _run_probe(case: Case, labels: Sequence[str], build: Build) -> None:
         except FoundError as repeated:
             trial, found = again, repeated
             break
-    if found.finding.kind == "wrong value":
+    if found.finding.kind == Kind.WRONG_VALUE:
         message = f"{found.finding.message}, on a probe with {labels[step]}"
         found.finding = replace(found.finding, message=message)
     raise _ProbeError(trial, found)
 
 
-def _probe(trial: Trial) -> None:
-    case, verdict, probed = trial.case, trial.verdict, set[str]()
+def _probe_long_sums(trial: Trial) -> None:
+    case, verdict, probed = trial.case, trial.comparer.verdict, set[str]()
     for piece in pieces(case, trial.shapes, trial.observer.seen if trial.observer else None):
         with contextlib.suppress(UnsupportedError):  # Its elements then stay weakly judged.
             for probe, labels in probe_cases(piece, case):
@@ -67,15 +65,15 @@ def _probe(trial: Trial) -> None:
                 verdict.tally.probes += len(probe.steps)
             probed.update(piece.results)
     if not trial.observer and [x.output for x in computed_nodes(case.graph)] == [*probed]:
-        probed.update(case.graph.outputs)  # They only rearrange the one sum.
+        probed.update(case.graph.outputs)  # The outputs only rearrange the one sum.
     for name in probed & verdict.scores.keys():
         verdict.scores[name] = verdict.scores[name].after_probes()
 
 
-def _blame(verdict: Verdict, asked: Case, trial: Trial, finding: Finding) -> None:
-    verdict.finding = replace(finding, step=trial.step)
-    if trial.case.graph is not asked.graph or trial.step >= len(asked.steps) > 0:
-        verdict.case = trial.case
+def _add_finding(verdict: Verdict, asked: Case, trial: Trial, finding: Finding) -> None:
+    verdict.finding = replace(finding, step=trial.comparer.step)
+    if trial.case.graph is not asked.graph or trial.comparer.step >= len(asked.steps) > 0:
+        verdict.added_case = trial.case
     if trial.observer:
         verdict.placements = placements_of(trial.observer.seen.values())
 
@@ -86,17 +84,17 @@ def judge(
     listener: Listener | None = None,
     show: Callable[[ErrorMap], object] | None = None,
 ) -> Verdict:
-    """The case's first fault, if it has one.
+    """Judge the case as far as its first fault.
 
-    If the fault is a tensor with wrong elements, `show` is given its map. It is an error for a
-    shader not to compile, and for the reference to fail.
+    If the fault is a tensor with wrong elements, `show` is given its error map. A shader that does
+    not compile and a reference that fails are errors, and not findings.
     """
     trial, found = Trial(case, backend.compile, listener), None
-    verdict = trial.verdict
+    verdict = trial.comparer.verdict
     try:
         trial.run_steps()
-        trial.judge_outputs()
-        _probe(trial)
+        trial.outputs.finish(trial.valid_steps, trial.build)
+        _probe_long_sums(trial)
     except FoundError as error:
         found = error
     except _ProbeError as error:
@@ -111,12 +109,12 @@ def judge(
             f"On this graph:\n{case.graph}\n{traceback.format_exc(-3)}"
         ) from error
     if found:
-        _blame(verdict, case, trial, found.finding)
-        if show and found.draw:
-            show(found.draw())
+        _add_finding(verdict, case, trial, found.finding)
+        if show and found.error_map:
+            show(found.error_map())
     elif all(step is None for step in case.steps):
         return Verdict.declined("the case has no runs")
-    verdict.tally.graphs, verdict.tally.nodes = 1, len(case.graph.nodes)
-    for score in verdict.scores.values():
-        verdict.tally.add(score)
+    tally, total = verdict.tally, functools.reduce(Score.plus, verdict.scores.values(), Score())
+    tally.graphs, tally.nodes = 1, len(case.graph.nodes)
+    tally.elements, tally.weak, tally.unjudged = total.elements, total.weak, total.unjudged
     return verdict

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from texeltwin.fuzz.judge.overlap import overlaps
-from texeltwin.fuzz.verdicts.findings import Finding
+from texeltwin.fuzz.verdicts.finding import Finding, Kind
 from texeltwin.reference.protocol import Command
 
 
@@ -25,8 +25,12 @@ def faulty_commands(
         between_barriers = list(filter(None, group))
         for x in between_barriers:
             if x.workgroups > limits.get("workgroups", x.workgroups):
-                return Finding("over limit", f"{x.shader} has {x.workgroups} workgroups in a row")
+                return Finding(
+                    Kind.OVER_LIMIT, f"{x.shader} has {x.workgroups} workgroups in a row"
+                )
         if len(between_barriers) > 1 and (pair := _conflict(between_barriers)):
             shaders = " and ".join(x.shader for x in pair)
-            return Finding("missing barrier", f"{shaders} meet in memory with no barrier between")
+            return Finding(
+                Kind.MISSING_BARRIER, f"{shaders} meet in memory with no barrier between"
+            )
     return None

@@ -1,15 +1,17 @@
-"""Compares a backend's results with the reference's bounds, and counts what that is worth."""
+"""Compares a backend's results with the reference's bounds, and scores how narrow they were."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from texeltwin.fuzz.checks.model.report import Row
-from texeltwin.fuzz.judge.row_statistics import agreed
+from texeltwin.formats.case import Case
+from texeltwin.fuzz.judge.row_statistics import with_fitted_statistics
 from texeltwin.fuzz.verdicts.error_map import of_values
-from texeltwin.fuzz.verdicts.findings import Finding, FoundError, Verdict
+from texeltwin.fuzz.verdicts.finding import OUTPUT, Finding, FoundError, Kind, place_of
+from texeltwin.fuzz.verdicts.node_result import NodeResult
 from texeltwin.fuzz.verdicts.sharpness import WEAK, Score, score, share_used
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.dtypes import Array, Shape, dtype_of
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Graph, Metas, Node
@@ -20,15 +22,8 @@ from texeltwin.reference.protocol import Observation
 
 # A sum of more terms than this has bounds too wide to show a narrowed operand.
 LONG = 256
-# Told of each node's result as it is judged.
-Listener = Callable[[Row], object]
-
-
-def place_of(layout: Layout, position: Shape) -> dict[str, Any]:
-    """As fields of a Finding."""
-    if layout.is_texture:
-        return {"texel": position[:3], "lane": position[3]}
-    return {"offset": position[0]}
+# Called with each node's result as it is judged.
+Listener = Callable[[NodeResult], object]
 
 
 def first_of(wrong: Array) -> Shape:
@@ -44,16 +39,16 @@ def require_within(
 ) -> None:
     if got.shape != expected.value.shape:
         message = f"{got.shape}, not {expected.value.shape}"
-        raise FoundError(Finding("wrong shape", message, **blame))
+        raise FoundError(Finding(Kind.WRONG_SHAPE, message, **blame))
     accepted = expected.accepts(got)
     if not accepted.all():
         at = first_of(~accepted)
         raise FoundError(
             Finding(
-                "wrong value",
+                Kind.WRONG_VALUE,
                 f"{(~accepted).sum()} of {accepted.size} elements {message}",
                 **blame,
-                **(place_of(layout, layout.position(at)) if layout else {}),
+                **(place_of(layout.position(at)) if layout else {}),
                 index=at,
                 got=got[at].item(),
                 expected=expected.value[at].item(),
@@ -66,16 +61,16 @@ def require_within(
 def require_form(
     outputs: Sequence[Array], graph: Graph, metas: Metas, blame: Callable[[str], Mapping[str, Any]]
 ) -> None:
-    """The right number of outputs, each of the right dtype and shape."""
+    """Require the right number of outputs, each of the right dtype and shape."""
     if len(outputs) != len(graph.outputs):
         message = f"{len(outputs)} outputs, not {len(graph.outputs)}"
-        raise FoundError(Finding("wrong shape", message))
+        raise FoundError(Finding(Kind.WRONG_SHAPE, message))
     for name, got in zip(graph.outputs, outputs):
         shape, dtype = metas[name]
         if (got.shape, dtype_of(got)) != (shape, dtype):
             is_dtype = dtype_of(got) != dtype
             message = f"dtype {got.dtype}, not {dtype}" if is_dtype else f"{got.shape}, not {shape}"
-            raise FoundError(Finding("wrong shape", message, **blame(name)))
+            raise FoundError(Finding(Kind.WRONG_SHAPE, message, **blame(name)))
 
 
 def require_agreement(
@@ -87,44 +82,63 @@ def require_agreement(
     blame: Mapping[str, Any],
     layout: Layout | None = None,
 ) -> None:
+    """Require that the elements of a long, normalized row share one value of its statistics."""
     if node.terms(metas) > LONG and (shared := sharing(node, metas, values, expected.value)):
         message = "disagree with the rest of their row, whatever its sum was taken to be"
-        require_within(got, agreed(got, expected, shared), message, blame, layout)
+        require_within(got, with_fitted_statistics(got, expected, shared), message, blame, layout)
 
 
 class Comparer:
-    """For one case."""
+    """Compares the results of one case, and keeps their scores in its verdict."""
 
-    def __init__(self, graph: Graph, verdict: Verdict, listener: Listener | None) -> None:
-        self.nodes = {node.output: node for node in graph.nodes}
-        self.verdict, self._listener = verdict, listener
-        # Off for a run that the judge has added by itself.
-        self.counts = True
+    def __init__(self, case: Case, listener: Listener | None) -> None:
+        self.nodes = {node.output: node for node in case.graph.nodes}
+        self._case, self._listener = case, listener
+        self.verdict = Verdict()
+        # The step that is being judged.
+        self.step = 0
+        self.is_observed = False
+
+    @property
+    def is_asked(self) -> bool:
+        """Whether the step is the case's own. One that the judge has added is not counted."""
+        return self.step < len(self._case.steps)
 
     def blame(self, name: str, seen: Observation | None = None) -> dict[str, Any]:
-        """For a node's result, as fields of a Finding. A fused one is named by its first node."""
+        """A Finding's fields for a wrong value. Of fused nodes, they name the first."""
         if name not in self.nodes:
-            return {"op": "output", "value": name}
+            return {"op": OUTPUT, "value": name}
         head = self.nodes[seen.covers[0] if seen else name]
         blame = {"op": head.op, "value": name, "origin": head.origin}
         return blame | ({"shader": seen.label, "covers": seen.covers} if seen else {})
 
+    def blame_output(self, name: str) -> dict[str, Any]:
+        """The same for a wrong output. If its node was observed to be right, no op is to blame."""
+        return {"op": OUTPUT, "value": name} if self.is_observed else self.blame(name)
+
+    def require_outputs(
+        self, outputs: Sequence[Array], expected: Sequence[Estimate], metas: Metas, message: str
+    ) -> None:
+        require_form(outputs, self._case.graph, metas, self.blame_output)
+        for name, got, wanted in zip(self._case.graph.outputs, outputs, expected):
+            require_within(got, wanted, message, self.blame_output(name))
+
     def count(
         self, name: str, got: Array, expected: Estimate, terms: int, near: float = WEAK
     ) -> None:
-        if self.counts:
+        if self.is_asked:
             scores = self.verdict.scores
             scores[name] = scores.get(name, Score()).plus(score(got, expected, terms, near))
 
     def note_share(
         self, node: Node, values: Mapping[str, Estimate], got: Array, expected: Estimate
     ) -> None:
-        """Not where an operand is subnormal: flushing it takes the whole bound by design."""
+        """Record how much of its bound the error took, unless a subnormal may have been flushed."""
         operands = (values[x] for x in node.inputs if isinstance(x, str) and x in values)
         if not any(x.given and x.error.any() for x in operands):
             self.verdict.tally.note_share(node.op, share_used(got, expected))
 
-    def result(
+    def judge_node(
         self,
         node: Node,
         metas: Metas,
@@ -143,25 +157,25 @@ class Comparer:
             is_right = True
         finally:
             if self._listener and got.shape == expected.value.shape:
-                self._listener(_row(covered, metas, got, expected, is_right, seen))
+                self._listener(_node_result(covered, metas, got, expected, is_right, seen))
         self.count(node.output, got, expected, covered[0].terms(metas))
         if len(covered) == 1:
             self.note_share(node, values, got, expected)
 
 
-def _row(
+def _node_result(
     covered: Sequence[Node],
     metas: Metas,
     got: Array,
     expected: Estimate,
     is_right: bool,
     seen: Observation | None,
-) -> Row:
+) -> NodeResult:
     with np.errstate(all="ignore"):
         error = distance(got, expected.value).max(initial=0, where=expected.error < np.inf)
     name, layout = covered[-1].output, seen and seen.layout
     packed = PACKED_DIMS[layout.packed_dim : layout.packed_dim + 1] if layout else ()
-    return Row(
+    return NodeResult(
         value=name,
         ops=tuple(x.op for x in covered),
         origin=covered[0].origin,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from texeltwin.fuzz.verdicts.error_map import bits_differ
-from texeltwin.fuzz.verdicts.findings import FoundError
+from texeltwin.fuzz.verdicts.finding import FoundError, Kind
 from texeltwin.reference.dtypes import Array, dtype_of, narrow
 from texeltwin.reference.layout import Layout
 
@@ -25,14 +25,14 @@ def as_written(layout: Layout, values: Array, dtype: str) -> Array:
 def blame_device(
     error: FoundError, copy: Copy, layout: Layout, texels: Array, wrong: Array
 ) -> None:
-    """Change the finding, if a copy of the right `texels` spoils all the lanes that are `wrong`."""
+    """Blame the device if a plain copy of the right `texels` spoils every `wrong` lane too."""
     if not (layout.is_texture and wrong.any()):
         return
     texels = texels.view(np.uint8) if texels.dtype == bool else texels
     if bits_differ(copy(layout, texels), texels)[wrong].all():
         error.finding = replace(
             error.finding,
-            kind="device fault",
+            kind=Kind.DEVICE_FAULT,
             message="even a plain copy from one image to another changes these elements",
             op="",
             shader="",

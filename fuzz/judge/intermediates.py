@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from texeltwin.fuzz.judge.comparison import Comparer, require_form
-from texeltwin.fuzz.judge.subject import Build, Subject
+from texeltwin.fuzz.judge.under_test import Build, ProgramUnderTest
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.estimate import FORMATS, Estimate, finite_size, unjudged_where
 from texeltwin.reference.graph import Graph, Metas, Node
@@ -15,8 +15,8 @@ from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments, Options
 
 
-def opened(graph: Graph) -> Graph:
-    """Its own outputs come first. Views of weights are left out, since they can be large."""
+def with_intermediates(graph: Graph) -> Graph:
+    """The graph with each intermediate as a further output, but for views of weights."""
     weights, shown = set(graph.constants), dict.fromkeys(graph.outputs)
     for node in (x for x in graph.nodes if x.op in OPS):
         if OPS[node.op].moves and weights.issuperset(node.needs):
@@ -27,7 +27,7 @@ def opened(graph: Graph) -> Graph:
 
 
 def _as_read(got: Array, expected: Estimate, dtype: str) -> Estimate:
-    """A fused reader may have had the value from before it was rounded for the output."""
+    """The value that later nodes read. A fused one may have had it before it was rounded."""
     stored = Estimate.exact(got)
     if dtype not in FORMATS:
         return stored
@@ -38,15 +38,15 @@ def _as_read(got: Array, expected: Estimate, dtype: str) -> Estimate:
     return Estimate(stored.value, unjudged_where(may_have_overflowed, rounding + stored.error))
 
 
-def judge_opened(
+def judge_intermediates(
     graph: Graph,
     options: Options,
     steps: Sequence[Arguments | None],
     build: Build,
     comparer: Comparer,
 ) -> Iterator[list[Array]]:
-    """Gives the graph's own outputs for each run, once all the nodes of that run have passed."""
-    wide, state = opened(graph), start_of(graph)
+    """Give the graph's own outputs for each run, once all the nodes of that run have passed."""
+    extended, state = with_intermediates(graph), start_of(graph)
     shown: dict[str, Array] = {}
 
     def judge_node(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:
@@ -54,18 +54,18 @@ def judge_opened(
         if node.output not in shown:
             return expected
         got = shown.pop(node.output)
-        comparer.result(node, metas, values, got, expected)
+        comparer.judge_node(node, metas, values, got, expected)
         return _as_read(got, expected, metas[node.output].dtype)
 
-    with Subject(build, wide, options) as subject:
+    with ProgramUnderTest(build, extended, options) as program:
         for arguments in steps:
             if arguments is None:
-                subject.reset()
+                program.reset()
                 state = start_of(graph)
                 continue
-            metas, outputs = graph.infer(arguments), subject.run(arguments, may_alias=True)
-            require_form(outputs, wide, metas, comparer.blame)
-            shown.update(zip(wide.outputs, outputs))
+            metas, outputs = graph.infer(arguments), program.run(arguments, may_alias=True)
+            require_form(outputs, extended, metas, comparer.blame)
+            shown.update(zip(extended.outputs, outputs))
             outputs = outputs[: len(graph.outputs)]
             values = Values(graph, arguments, Estimate.exact)
             values.update(state)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from texeltwin.fuzz.verdicts.findings import Finding, FoundError
+from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
 from texeltwin.reference.graph import Graph, Placement
 from texeltwin.reference.layout import MAX_TEXTURE_RANK, PACKED_DIMS, Layout
 from texeltwin.reference.op import Meta
@@ -28,7 +28,7 @@ def _asked(name: str, graph: Graph, options: Options) -> Placement:
 
 
 def require_as_asked(name: str, layout: Layout, graph: Graph, options: Options) -> None:
-    """A tensor that a texture may not hold can be in another storage, with the same packing."""
+    """Check a tensor's layout. One that may not fit a texture can be in another storage."""
     place, problem = _asked(name, graph, options), ""
     if place.storage not in (None, layout.storage):
         bound = graph.bounds[name]
@@ -43,4 +43,4 @@ def require_as_asked(name: str, layout: Layout, graph: Graph, options: Options) 
     if place.packed_dim not in (None, layout.packed_dim):
         problem = f"packed dim is {layout.packed_dim}, and not {place.packed_dim}"
     if problem:
-        raise FoundError(Finding("placement ignored", f"its {problem} as asked", value=name))
+        raise FoundError(Finding(Kind.PLACEMENT_IGNORED, f"its {problem} as asked", value=name))

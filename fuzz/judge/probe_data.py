@@ -11,25 +11,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from texeltwin.fuzz.generate.data import Random
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.estimate import FINEST_GRID
 from texeltwin.reference.layout import ceil_div
 from texeltwin.reference.op import registered
 
+Random = np.random.Generator
 # How many terms of a sparse sum are spread over it, and how many make up a cluster.
 _TERMS, _CLUSTER = 12, 6
 # With sparse terms this large, their mean is not subnormal in fp16, and their squares overflow it.
-_LOUD = 512
+_LARGE_TERM = 512
 # A score this far below the peak gives a weight of exactly zero, in float64 too.
-_HIDDEN = -2000.0
+_MASKED = -2000.0
 _MAX_ROUNDS = 8
 
 
-class Site(NamedTuple):
+class ProbedNode(NamedTuple):
     """What is known of the node to probe."""
 
-    # Those of its operands, with None for one that is not a tensor.
+    # The shapes of its operands, with None for one that is not a tensor.
     shapes: Sequence[Shape | None]
     is_constant: Sequence[bool]
     attrs: Mapping[str, Any]
@@ -44,7 +44,7 @@ class Site(NamedTuple):
 
     @property
     def dims(self) -> Sequence[int]:
-        """Those that it combines, if they are whole dims of its first operand."""
+        """The dims that the node reduces, if they are whole dims of its first operand."""
         named = (self.attrs["dim"],) if "dim" in self.attrs else self.attrs.get("dims", ())
         return range(-self.attrs["rank"], 0) if "rank" in self.attrs else named
 
@@ -54,9 +54,9 @@ class Site(NamedTuple):
         return range(min(ceil_div(64, self.results), _MAX_ROUNDS))
 
 
-# What it is, for the reader, and by their positions the operands that it sets.
+# A label for the reader, and the operands to set, by position.
 Probe = tuple[str, dict[int, Array]]
-Prober = Callable[[Site, Random], Iterator[Probe]]
+Prober = Callable[[ProbedNode, Random], Iterator[Probe]]
 PROBERS: dict[str, Prober] = {}
 
 
@@ -69,12 +69,12 @@ def _signs(rng: Random, shape: Shape) -> Array:
 
 
 def _full_precision(rng: Random, shape: Shape) -> Array:
-    """All of about one size, so that the loss of any one shows."""
+    """Values that use every bit and are of about one size, so that the loss of any one shows."""
     return np.asarray(_signs(rng, shape) * (1 + rng.random(shape, np.float32)) / 2)
 
 
 def _by_rows(shape: Shape, dims: Sequence[int], make: Callable[[int, int], Array]) -> Array:
-    """`make` is given the number of rows along `dims`, and their length."""
+    """An array whose rows along `dims` come from `make(number of rows, their length)`."""
     dims = [dim % len(shape) for dim in dims]
     order = [*(dim for dim in range(len(shape)) if dim not in dims), *dims]
     length = math.prod(shape[dim] for dim in dims)
@@ -114,103 +114,103 @@ def _covers(shape: Shape, dim: int, most: int, rows: int) -> Iterator[Array]:
         yield _by_rows(shape, [dim], make)
 
 
-def _sparse_factor(site: Site, rng: Random, mask: Array) -> Array:
-    """Its sums come near 1, above a bias's rounding and short of saturating an activation."""
-    return np.asarray(mask * _full_precision(rng, mask.shape) / np.float32(4 * site.weight_size))
+def _sparse_factor(node: ProbedNode, rng: Random, mask: Array) -> Array:
+    """An operand whose sums are near 1: above a bias's rounding, and below saturation."""
+    return np.asarray(mask * _full_precision(rng, mask.shape) / np.float32(4 * node.weight_size))
 
 
-def _whole_products(site: Site, rng: Random) -> Iterator[Probe]:
-    """Scaled by a power of two, so that a fused activation does not saturate."""
-    scale = 1 / min(1 << site.terms.bit_length() // 2, FINEST_GRID)
-    operands = {i: _signs(rng, x) for i, x in enumerate(site.shapes) if x is not None}
+def _whole_products(node: ProbedNode, rng: Random) -> Iterator[Probe]:
+    """Operands of ±1, scaled by a power of two so that a fused activation does not saturate."""
+    scale = 1 / min(1 << node.terms.bit_length() // 2, FINEST_GRID)
+    operands = {i: _signs(rng, x) for i, x in enumerate(node.shapes) if x is not None}
     operands[1] *= scale
-    for _ in site.rounds:
+    for _ in node.rounds:
         yield "whole numbers", operands
-        varied = int(site.is_constant[0])
-        operands = operands | {varied: operands[varied] * _signs(rng, site.shape(varied))}
+        varied = int(node.is_constant[0])
+        operands = operands | {varied: operands[varied] * _signs(rng, node.shape(varied))}
 
 
 @_probes("matmul")
-def _matmul(site: Site, rng: Random) -> Iterator[Probe]:
-    side = int(site.is_constant[0])  # The weights stay the model's own.
-    shape = site.shape(side)
-    for _ in site.rounds:
+def _matmul(node: ProbedNode, rng: Random) -> Iterator[Probe]:
+    side = int(node.is_constant[0])  # The weights stay the model's own.
+    shape = node.shape(side)
+    for _ in node.rounds:
         yield (
             "a few nonzero terms",
-            {side: _sparse_factor(site, rng, _few(rng, shape, [-1 - side]))},
+            {side: _sparse_factor(node, rng, _few(rng, shape, [-1 - side]))},
         )
-    yield from _whole_products(site, rng)
+    yield from _whole_products(node, rng)
 
 
-def _scattered(site: Site, rng: Random) -> Array:
+def _scattered(node: ProbedNode, rng: Random) -> Array:
     """A mask of a few places in any window."""
-    return rng.random(site.shape(0), np.float32) < 2 * _TERMS / site.terms
+    return rng.random(node.shape(0), np.float32) < 2 * _TERMS / node.terms
 
 
 @_probes("convolution")
-def _convolution(site: Site, rng: Random) -> Iterator[Probe]:
-    for _ in site.rounds:
-        yield "a few nonzero terms", {0: _sparse_factor(site, rng, _scattered(site, rng))}
-    yield from _whole_products(site, rng)
+def _convolution(node: ProbedNode, rng: Random) -> Iterator[Probe]:
+    for _ in node.rounds:
+        yield "a few nonzero terms", {0: _sparse_factor(node, rng, _scattered(node, rng))}
+    yield from _whole_products(node, rng)
 
 
 @_probes("sum", "mean", "cumsum", "avg_pool2d", "adaptive_avg_pool2d")
-def _sum(site: Site, rng: Random) -> Iterator[Probe]:
-    shape = site.shape(0)
-    for _ in site.rounds:
-        mask = _few(rng, shape, site.dims) if site.dims else _scattered(site, rng)
-        yield "a few nonzero terms", {0: _LOUD * mask * _full_precision(rng, shape)}
-    yield "whole numbers", {0: _signs(rng, site.shape(0))}
-    yield "ones", {0: np.ones(site.shape(0), np.float32)}
+def _sum(node: ProbedNode, rng: Random) -> Iterator[Probe]:
+    shape = node.shape(0)
+    for _ in node.rounds:
+        mask = _few(rng, shape, node.dims) if node.dims else _scattered(node, rng)
+        yield "a few nonzero terms", {0: _LARGE_TERM * mask * _full_precision(rng, shape)}
+    yield "whole numbers", {0: _signs(rng, node.shape(0))}
+    yield "ones", {0: np.ones(node.shape(0), np.float32)}
 
 
 @_probes("amax", "amin", "argmax", "argmin")
-def _extreme(site: Site, rng: Random) -> Iterator[Probe]:
-    """Its bound is sharp, but real data seldom has its extreme where a kernel stops short."""
-    shape, dims = site.shape(0), site.dims
+def _extreme(node: ProbedNode, rng: Random) -> Iterator[Probe]:
+    """Put the extremes at the row's ends, where a kernel that stops short would miss them."""
+    shape, dims = node.shape(0), node.dims
     ramp = _by_rows(shape, dims, lambda rows, n: np.tile(np.arange(n) - n / 2, (rows, 1)))
     for sign in (1, -1):
-        ends = np.where(np.abs(ramp + 0.5) > site.terms / 2 - 1, sign * np.sign(ramp + 0.5), 0)
+        ends = np.where(np.abs(ramp + 0.5) > node.terms / 2 - 1, sign * np.sign(ramp + 0.5), 0)
         yield "extremes at the ends", {0: ends}
 
 
 @_probes("var", "layer_norm", "rms_norm")
-def _norm(site: Site, rng: Random) -> Iterator[Probe]:
-    shape, dims = site.shape(0), site.dims
+def _norm(node: ProbedNode, rng: Random) -> Iterator[Probe]:
+    shape, dims = node.shape(0), node.dims
     for count in (2 * _TERMS, 1):
         sparse = _few(rng, shape, dims, count) * _full_precision(rng, shape)
-        yield "a few nonzero terms", {0: _LOUD * sparse}
-    if "eps" in site.attrs:  # The variance is then too small to matter, however it is added up.
-        yield "one value near the root of eps", {0: math.sqrt(abs(site.attrs["eps"])) * sparse}
+        yield "a few nonzero terms", {0: _LARGE_TERM * sparse}
+    if "eps" in node.attrs:  # The variance is then too small to matter, however it is added up.
+        yield "one value near the root of eps", {0: math.sqrt(abs(node.attrs["eps"])) * sparse}
     yield "whole numbers", {0: _signs(rng, shape)}
     yield "ones", {0: np.ones(shape, np.float32)}
 
 
 @_probes("softmax", "log_softmax")
-def _softmax(site: Site, rng: Random) -> Iterator[Probe]:
-    shape, dim = site.shape(0), site.attrs["dim"]
-    rows = site.results // site.terms
+def _softmax(node: ProbedNode, rng: Random) -> Iterator[Probe]:
+    shape, dim = node.shape(0), node.attrs["dim"]
+    rows = node.results // node.terms
     for _ in range(min(ceil_div(4, rows), _MAX_ROUNDS)):
         scores = 2 * rng.standard_normal(shape, np.float32)
-        yield "a few scores that count", {0: np.where(_few(rng, shape, [dim]), scores, _HIDDEN)}
+        yield "a few scores that count", {0: np.where(_few(rng, shape, [dim]), scores, _MASKED)}
     yield "equal scores", {0: np.zeros(shape, np.float32)}
     # One of this many terms is more than the result's own rounding.
-    most = 512 if site.dtype == "float16" else 16384
+    most = 512 if node.dtype == "float16" else 16384
     for mask in _covers(shape, dim, most, rows):
-        yield "equal scores", {0: np.where(mask, np.float32(0), np.float32(_HIDDEN))}
+        yield "equal scores", {0: np.where(mask, np.float32(0), np.float32(_MASKED))}
 
 
 @_probes("attention")
-def _attention(site: Site, rng: Random) -> Iterator[Probe]:
-    """The first element of each key says whether it is hidden."""
-    queries, keys, values = map(site.shape, range(3))
-    scale = site.attrs["scale"] or 1.0
+def _attention(node: ProbedNode, rng: Random) -> Iterator[Probe]:
+    """The first element of each key says whether it is masked."""
+    queries, keys, values = map(node.shape, range(3))
+    scale = node.attrs["scale"] or 1.0
 
     def operands(q: Array, k: Array, visible: Array) -> dict[int, Array]:
-        q[..., :1], k[..., :1] = 64, np.where(visible, 0, np.clip(_HIDDEN / 64 / scale, -6e4, 6e4))
+        q[..., :1], k[..., :1] = 64, np.where(visible, 0, np.clip(_MASKED / 64 / scale, -6e4, 6e4))
         return {0: q, 1: k}
 
-    for _ in site.rounds:
+    for _ in node.rounds:
         visible = _few(rng, (keys[-2], 1), [0])
         q = _few(rng, queries, [-1]) * _full_precision(rng, queries) / (4 * abs(scale))
         probe = operands(q, 2 * _full_precision(rng, keys), visible)

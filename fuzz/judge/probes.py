@@ -1,4 +1,4 @@
-"""Runs each long sum of a graph again, by itself and at the same shapes, on data with sharp bounds.
+"""Runs each long sum of a graph again, alone and at the same shapes, on data with narrow bounds.
 
 A probe is an ordinary case, held to the same bounds as any other, and so adds no false alarm.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from texeltwin.accelerated.compiler.fusion import chains
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge.comparison import LONG
-from texeltwin.fuzz.judge.probe_data import PROBERS, Site
+from texeltwin.fuzz.judge.probe_data import PROBERS, ProbedNode
 from texeltwin.fuzz.reduce.candidates import cut_out
 from texeltwin.reference.dtypes import FLOATS, Array, narrow
 from texeltwin.reference.estimate import finite_size
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
     graph: Graph
     node: Node
-    # The values of the whole graph that this stands for.
+    # The values of the whole graph whose kernels this piece tests.
     results: list[str]
 
 
@@ -38,7 +38,7 @@ def _tensors(node: Node, metas: Metas) -> list[str]:
 
 
 def _form(piece: Graph) -> object:
-    """The same for pieces that differ only in their names and weights."""
+    """A key that is equal for pieces that differ only in their names and weights."""
     order = dict.fromkeys(name for x in piece.nodes for name in (*x.needs, x.output))
     numbers = {name: i for i, name in enumerate(order)}
     nodes = [(x.form, [numbers[name] for name in x.needs]) for x in piece.nodes]
@@ -55,10 +55,10 @@ def _is_long(node: Node, metas: Metas) -> bool:
 def pieces(
     case: Case, runs: Sequence[Metas], seen: Mapping[str, Observation] | None
 ) -> list[Piece]:
-    """One for each length of each long sum. Like nodes that ran the same kernels share one.
+    """A piece for each length of each long sum. Equal nodes with equal kernels share one.
 
     For a black box `seen` is None. Each of its nodes is probed, and each that it may have fused is
-    probed with its followers too.
+    also probed with the nodes after it.
     """
     graph, stored = case.graph, seen or {}
     nodes = {x.output: x for x in graph.nodes if x.op in OPS}
@@ -125,11 +125,11 @@ def _typical(weights: Array) -> float:
 
 
 def probe_cases(piece: Piece, case: Case) -> Iterator[tuple[Case, list[str]]]:
-    """Each with what its runs are. Probes that keep the same weights share a build."""
+    """The piece's probes, with a label for each step. Those with the same weights share a case."""
     graph, node, metas = piece.graph, piece.node, piece.graph.bounds
     rng, sources, dtype = np.random.default_rng(0), _sources(piece), node.working_dtype(metas)
     factors = [sources[i][0] for i in (0, 1) if i in sources]
-    site = Site(
+    probed = ProbedNode(
         [metas[x].shape if isinstance(x, str) else None for x in node.inputs],
         [i in sources and sources[i][0] in graph.constants for i in range(len(node.inputs))],
         node.attrs,
@@ -158,12 +158,12 @@ def probe_cases(piece: Piece, case: Case) -> Iterator[tuple[Case, list[str]]]:
         return made
 
     def weights(probe: tuple[str, Mapping[int, Array]]) -> list[int]:
-        return [id(x) for i, x in probe[1].items() if site.is_constant[i]]
+        return [id(x) for i, x in probe[1].items() if probed.is_constant[i]]
 
-    for _, group in itertools.groupby(list(PROBERS[node.op](site, rng)), weights):
+    for _, group in itertools.groupby(list(PROBERS[node.op](probed, rng)), weights):
         labels, probes = zip(*group)
-        fixed = arrays({i: x for i, x in probes[0].items() if site.is_constant[i]})
-        varied = (arrays({i: x for i, x in p.items() if not site.is_constant[i]}) for p in probes)
+        fixed = arrays({i: x for i, x in probes[0].items() if probed.is_constant[i]})
+        varied = (arrays({i: x for i, x in p.items() if not probed.is_constant[i]}) for p in probes)
         steps = tuple(list((ordinary | x).values()) for x in varied)
         built = replace(graph, constants={**graph.constants, **fixed})
         yield Case(built, case.options, steps), list(labels)

@@ -1,4 +1,4 @@
-"""Holds the elements of a long row to each other.
+"""Checks that the elements of a long, normalized row agree with each other.
 
 A softmax or norm over many elements has wide bounds, because the row's sum may be far off. But that
 sum is one unknown for the whole row. Once it is fitted to the result, the rest must be accurate.
@@ -16,8 +16,8 @@ _STRETCH = 4
 _ORDER_ULPS = 32
 
 
-def agreed(got: Array, expected: Estimate, sharing: Sharing) -> Estimate:
-    """The result with the statistics that the device seems to have used, and narrow bounds."""
+def with_fitted_statistics(got: Array, expected: Estimate, sharing: Sharing) -> Estimate:
+    """The expected result, given the statistics that the device seems to have used."""
 
     def total(x: Array) -> Array:
         return np.asarray(x.sum(sharing.dims, keepdims=True))

@@ -37,7 +37,7 @@ class Spread(NamedTuple):
         return cls(array, [array] * _RUNS)
 
     def allowed(self, *others: Array) -> Estimate:
-        """`others` are more runs that are known to be right."""
+        """How far a right result may be from the true one. `others` are more runs to count in."""
         if all(x is self.true for x in self.runs):
             given = Estimate.exact(self.true)
             return given._replace(error=unjudged_where(np.bool(self.may_jump), given.error))
@@ -52,7 +52,7 @@ class Spread(NamedTuple):
 
 
 def _noise(own: Estimate, terms: int, dtype: str) -> Array:
-    """What rounding to nearest costs a sum in sequence, the worst order, and then storing it."""
+    """The usual rounding error of a sequential sum, which is the worst order, once stored."""
     size, (ulp, tiny, _) = finite_size(own.value), FORMATS[dtype]
     usual = own.error / terms + size * (ulp + ULP * terms**0.5 / 4) + size * (size < tiny)
     return np.where(np.isfinite(own.error), np.minimum(usual, own.error), 0.0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.reduce.candidates import only, without_first
-from texeltwin.fuzz.verdicts.findings import Verdict
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import DataError
 from texeltwin.reference.ops import OPS
 
@@ -32,7 +32,7 @@ def narrowed(case: Case, verdict: Verdict, judge: Judge) -> tuple[Case, Verdict]
         nonlocal best
         again = judge(candidate)
         if again.finding:
-            best = again.case or candidate, again
+            best = again.added_case or candidate, again
         return bool(again.finding)
 
     def passes_without(count: int) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from texeltwin.formats.case import Case, dumps
-from texeltwin.fuzz.verdicts.findings import Verdict
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.dtypes import Array, dtype_of
 from texeltwin.reference.errors import DataError, Error
 from texeltwin.reference.graph import Graph, Metas, Node, Placement
@@ -222,7 +222,7 @@ class Smallest:
 
     def __init__(self, case: Case, verdict: Verdict, judge: Callable[[Case], Verdict]) -> None:
         assert verdict.finding
-        self.case, self.verdict, self.repeated = verdict.case or case, verdict, False
+        self.case, self.verdict, self.repeated = verdict.added_case or case, verdict, False
         self._cause, self._judge = verdict.finding.cause, judge
         self._known: dict[int, bool] = {}
 
@@ -233,7 +233,7 @@ class Smallest:
             verdict = self._judge(case)
             self._known[key] = bool(verdict.finding and verdict.finding.cause == self._cause)
             self.repeated |= self._known[key]
-            case = verdict.case or case
+            case = verdict.added_case or case
             if self._known[key] and size(case) <= size(self.case):
                 self.case, self.verdict = case, verdict
         return self._known[key]

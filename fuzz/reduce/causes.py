@@ -12,7 +12,8 @@ from texeltwin.fuzz.generate.draft import FAMILIES, MAX_NODES
 from texeltwin.fuzz.reduce.bisection import Judge, narrowed
 from texeltwin.fuzz.reduce.candidates import candidates, cut_tensors, fewer_nodes, size
 from texeltwin.fuzz.reduce.traits import Remedy, data_traits, graph_traits
-from texeltwin.fuzz.verdicts.findings import Finding, Verdict
+from texeltwin.fuzz.verdicts.finding import Finding, Kind
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error
 from texeltwin.reference.op import Meta
@@ -33,11 +34,11 @@ def _named(case: Case, verdict: Verdict) -> Verdict:
         not finding
         or not nodes
         or finding.shader
-        or finding.kind in ("aliasing", "placement ignored", "device fault")
+        or finding.kind in (Kind.ALIASING, Kind.PLACEMENT_IGNORED, Kind.DEVICE_FAULT)
     ):
         return verdict
     op, last = finding.op or nodes[-1].op, nodes[-1]
-    if finding.is_told:
+    if finding.is_named_by_message:
         traits = []
     elif abs(finding.got or 0) == _LARGEST_HALF < abs(finding.expected or 0):
         # That comes from how results are stored, whichever op made them.
@@ -67,11 +68,11 @@ def isolated(case: Case, verdict: Verdict, judge: Judge) -> tuple[Case, Verdict]
 
     Unlike shrinking, this lets the cause change: the output's op is seldom the one at fault.
     """
-    case = verdict.case or case
+    case = verdict.added_case or case
     if verdict.finding and (verdict.finding.covers or 1 < len(case.graph.nodes) <= MAX_NODES):
         for smaller in candidates(case, verdict):
             if size(smaller) < size(case) and (again := judge(smaller)).finding:
-                case, verdict = again.case or smaller, again
+                case, verdict = again.added_case or smaller, again
                 break
     if verdict.finding and len(case.graph.nodes) > 1 and not verdict.finding.shader:
         case, verdict = narrowed(case, verdict, judge)
@@ -93,7 +94,7 @@ class Suspect:
     def signature(self, *untried: Traits) -> Signature:
         """Nearly every case has some traits by chance, so they count only once they are tried."""
         finding = self.finding
-        if finding.is_told:
+        if finding.is_named_by_message:
             return frozenset([finding.symptom, FAMILIES[finding.op] if finding.op in OPS else ""])
         floats = ["floats"] * ("integers" not in finding.traits)
         parts = frozenset([finding.kind, finding.op, *floats, *finding.traits])
@@ -108,9 +109,9 @@ class Suspect:
             return False
         verdict = self._judge(case)
         # A probe of the case may be no simpler than what it was made from, and would never end.
-        if verdict.case and size(verdict.case) >= size(self.case):
+        if verdict.added_case and size(verdict.added_case) >= size(self.case):
             return False
-        case = verdict.case or case
+        case = verdict.added_case or case
         verdict = _named(case, verdict)
         if fails := bool(verdict.finding and verdict.finding.symptom == self.finding.symptom):
             self.case, self.verdict = case, verdict

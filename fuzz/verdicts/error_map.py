@@ -96,7 +96,7 @@ def _first_wrong(levels: Array) -> list[Shape]:
 
 
 def of_values(got: Array, expected: Estimate, layout: Layout | None) -> ErrorMap:
-    """For a result with some elements outside their bounds."""
+    """The map of a result with some elements outside their bounds."""
     accepted, error = expected.accepts(got), expected.error
     with np.errstate(all="ignore"):
         gap = distance(got, expected.value)
@@ -123,7 +123,7 @@ def of_values(got: Array, expected: Estimate, layout: Layout | None) -> ErrorMap
 
 
 def bits_differ(got: Array, expected: Array) -> Array:
-    """Vulkan lets any instruction change which NaN it is, and flush a subnormal number to zero."""
+    """Where the bits differ, but for a changed NaN or a flushed subnormal, which Vulkan allows."""
     bits = f"u{got.itemsize}"
     unequal: Array = got.view(bits) != expected.view(bits)
     if expected.dtype.kind == "f":
@@ -133,7 +133,7 @@ def bits_differ(got: Array, expected: Array) -> Array:
 
 
 def of_memory(got: Array, expected: Array, layout: Layout, weight: Shape | None) -> ErrorMap:
-    """For an upload, or a prepacked `weight`: every bit counts, those of the padding too."""
+    """The map of an upload or a prepacked `weight`, in which every bit counts, padding too."""
     right = np.uint8(Level.EXACT) if weight else layout.pack(np.full(layout.sizes, Level.EXACT))
     wrong = np.where(np.isfinite(got), Level.FAR, Level.NOT_FINITE)
     levels = np.where(bits_differ(got, expected), wrong, right).astype(np.uint8)

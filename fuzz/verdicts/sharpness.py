@@ -1,4 +1,4 @@
-"""How much a pass is worth. A bound that would accept zeros has judged nothing (docs/bounds.md)."""
+"""Scores how narrow the bounds were: one that would accept zeros judges nothing."""
 
 import math
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class Score(NamedTuple):
         return Score(*map(sum, zip(self, other)))
 
     def after_probes(self) -> "Score":
-        """Probes hold the kernel to sharp bounds, but cannot show a loss that the data causes."""
+        """The score once probes have passed. They cannot excuse an error that the data causes."""
         return self._replace(weak=self.unexplained, far=self.unexplained)
 
     @property
@@ -47,7 +47,7 @@ def scale_of(value: Array) -> Array:
 
 
 def score(got: Array, expected: Estimate, terms: int = 1, near: float = WEAK) -> Score:
-    """`terms` is the length of the longest sum. An error over `near` of the scale is far."""
+    """Score a result whose longest sum has `terms`. An error over `near` of the scale is far."""
     error = expected.error
     if error.max(initial=0) <= _NEGLIGIBLE:
         return Score(error.size)

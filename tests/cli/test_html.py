@@ -14,9 +14,11 @@ from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.campaign.runner import Campaign
-from texeltwin.fuzz.checks.model.report import Report, Row
+from texeltwin.fuzz.checks.model.report import Report
 from texeltwin.fuzz.verdicts.error_map import MAX_CELLS, Level, of_values
-from texeltwin.fuzz.verdicts.findings import Finding, Tally
+from texeltwin.fuzz.verdicts.finding import Finding
+from texeltwin.fuzz.verdicts.node_result import NodeResult
+from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.reference import Graph, Input, Layout, Node, Options
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reports.html import campaign_page, check_page
@@ -147,7 +149,7 @@ def test_a_black_box_has_no_texel_space_and_a_crash_costs_only_its_map(tmp_path)
     results = Results(
         Campaign(1, ops=("neg", "abs"), target=Target("test_html:OffByOne")), tmp_path
     )
-    results.receive({"tally": Tally(graphs=3, coverage={"op neg": 3}).plain()})
+    results.receive({"tally": {"graphs": 3, "coverage": {"op neg": 3}}})
     for op, x in (("crashes", np.full(3, 99.0)), ("passes", np.ones(0)), ("fails", np.ones(3))):
         x = x.astype(np.float32)
         case = Case(chain({"x": x}, ("neg", ("x",), {})), Options(), ([x], None, [x]))
@@ -215,7 +217,7 @@ def test_one_wrong_element_shows_in_a_small_picture(shape, storage):
 
 def test_a_large_model_gives_a_small_page_that_keeps_its_worst_rows():
     rows = {
-        f"v{i}": Row(
+        f"v{i}": NodeResult(
             f"v{i}", ("add",), f"layer{i}.", (1,), "float32", True, "buffer", (), 0, 1e-6 * i
         )
         for i in range(20_000)

@@ -50,7 +50,9 @@ def failure(check, *arguments, **options):
 def test_every_kind_of_binding_works_under_the_validation_layer():
     tally = add("sub", negate=True, validate=True)
     assert tally.graphs == 40
-    assert {f"op sub float32 texture_3d {dim}" for dim in range(3)} <= tally.coverage.keys()
+    assert tally.coverage.combinations.keys() == {
+        ("sub", "float32", "texture_3d", x) for x in range(3)
+    }
 
 
 def test_half_precision():

@@ -21,7 +21,9 @@ from texeltwin.fuzz.campaign.runner import Campaign, Runner
 from texeltwin.fuzz.child_process.worker import Worker
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.judge.barriers import faulty_commands
-from texeltwin.fuzz.verdicts.findings import Finding, Tally, Verdict
+from texeltwin.fuzz.verdicts.finding import Finding
+from texeltwin.fuzz.verdicts.tally import Tally
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference import Graph, Input, Layout, Node, Placement, State
 from texeltwin.reference.errors import OracleError
 from texeltwin.reference.ops import OPS

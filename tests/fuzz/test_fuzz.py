@@ -21,7 +21,7 @@ from texeltwin.fuzz.generate.draft import GENERATORS
 from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, CaseDrawer, Recipe
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.judge.probe_data import PROBERS
-from texeltwin.fuzz.verdicts.findings import Tally
+from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.reference import Error, Options, UnsupportedError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.interpreter import estimate
@@ -69,8 +69,10 @@ def test_the_generator_reaches_what_it_should():
 
 def test_vulkan_is_clean_and_silent_under_validation(vulkan):
     tally = clean(drawn(1500)[:250], vulkan)
-    assert {f"prepack {method}" for method in CONV_METHODS} <= tally.coverage.keys()
-    assert {"resize shrink", "resize regrow", "invalid data"} <= tally.coverage.keys()
+    assert set(CONV_METHODS) <= tally.coverage.prepacks.keys()
+    assert tally.coverage.resizes.keys() == {"shrink", "regrow"}
+    assert tally.invalid_runs
+    assert Tally.from_plain(tally.plain()) == tally
     assert tally.unjudged < tally.elements / 50
 
 

@@ -139,7 +139,7 @@ def check(
         source = "given" if step < len(given) else "from the given data" if given else "generated"
         print(f"step {step}: {' '.join(map(str, shapes))}, {source}")
     print(f"{tally.executions} runs and {tally.probes} probes in {seconds:.1f} s")
-    print(*filter(None, (tally.worth, report.accuracy, *report.notes)), sep="\n")
+    print(*filter(None, (tally.summary, report.accuracy, *report.notes)), sep="\n")
     if report.unreached:
         print(f"{len(report.unreached)} nodes after the fault were not checked")
     count = sys.maxsize if all_rows else _ROWS

@@ -1,5 +1,4 @@
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,7 +21,7 @@ from texeltwin.reports.output import Status, write_json
 
 if TYPE_CHECKING:
     from texeltwin.fuzz.gate.replay import Outcome
-    from texeltwin.fuzz.verdicts.findings import Tally
+    from texeltwin.fuzz.verdicts.tally import Tally
 
 
 def _case_files(paths: list[Path]) -> list[Path]:
@@ -39,7 +38,7 @@ def _case_files(paths: list[Path]) -> list[Path]:
 
 
 def _total(outcomes: list["Outcome"]) -> "Tally":
-    from texeltwin.fuzz.verdicts.findings import Tally
+    from texeltwin.fuzz.verdicts.tally import Tally
 
     total = Tally()
     for outcome in outcomes:
@@ -56,14 +55,14 @@ def _plain(outcomes: list["Outcome"]) -> dict[str, Any]:
     return {
         "passed": list(details(Grade.PASSED)),
         "findings": [
-            {**asdict(x.finding), "cause": x.finding.cause, "case": x.name}
+            {**x.finding.plain(), "case": x.name}
             for x in outcomes
             if x.finding and x.grade == Grade.FAILED
         ],
         "known": details(Grade.KNOWN),
         "fixed": list(details(Grade.FIXED)),
         "not_run": details(Grade.NOT_RUN),
-        **{x: getattr(_total(outcomes), x) for x in ("elements", "weak", "unjudged")},
+        **_total(outcomes).element_counts,
     }
 
 
@@ -108,14 +107,14 @@ def replay(
                 is_good = outcome.grade in (Grade.PASSED, Grade.KNOWN)
                 line = f"{outcome.grade if is_good else outcome.grade.upper()} {one_line(file)}"
                 if outcome.tally.weak or outcome.tally.unjudged:
-                    line += f": {outcome.tally.worth}"
+                    line += f": {outcome.tally.summary}"
                 print(line + f"\n  {outcome.detail}" * bool(outcome.detail), flush=True)
     except BaseException as error:  # The reports of a gate that could not run must not look clean.
         why = str(error) or "interrupted"
         outcomes += [Outcome(str(file), Grade.NOT_RUN, why) for file in files[len(outcomes) :]]
         raise
     finally:
-        facts = [_total(outcomes).worth, counted(outcomes)]
+        facts = [_total(outcomes).summary, counted(outcomes)]
         print(*facts, sep="\n")
         plain = _plain(outcomes)
         write_json(json, {"devices": devices, **plain})

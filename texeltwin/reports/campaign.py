@@ -6,7 +6,6 @@ from pathlib import Path
 
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz.campaign.results import Results, replay_command
-from texeltwin.fuzz.campaign.runner import UNSEEN_LAYOUTS
 from texeltwin.fuzz.gate.replay import Grade, Outcome
 from texeltwin.fuzz.generate.plan import combinations
 from texeltwin.reference.files import write_atomically
@@ -42,16 +41,16 @@ def _facts(results: Results) -> list[str]:
         facts.append(f"{tally.unsupported} more graphs were declined")
         reasons = tally.declined.most_common(_MAX_REASONS)
         facts += [f"  {count} of them: {reason}" for reason, count in reasons]
-    facts.append(tally.worth)
-    if any(name.startswith("shader") for name in tally.coverage):
+    facts.append(tally.summary)
+    if tally.coverage.shaders:
         reached = total - len(results.unreached())
         facts.append(f"{reached} of {total} combinations of op, dtype, storage and packing reached")
     if tally.release:
-        ops = {x.split()[1] for x in tally.release_coverage if x.startswith("op ")}
+        ops = {*tally.release_coverage.ops, *(x[0] for x in tally.release_coverage.combinations)}
         facts.append(
             f"{tally.release} release builds reached {len(ops)} of {len(results.campaign.ops)} ops"
         )
-    if unseen := tally.coverage[UNSEEN_LAYOUTS]:
+    if unseen := tally.unseen_layouts:
         facts.append(f"{unseen} graphs had layouts that were not checked: see `Program.layouts`")
     facts += tally.device_notes
     if results.lost:

@@ -12,14 +12,16 @@ from texeltwin.formats.arrays import converted
 from texeltwin.formats.case import SUFFIX, Case, dumps
 from texeltwin.fuzz.checks.model.drift import TOLERANCE, Drift, drift
 from texeltwin.fuzz.checks.model.inputs import runs
-from texeltwin.fuzz.checks.model.report import Report, Row
+from texeltwin.fuzz.checks.model.report import Report
 from texeltwin.fuzz.checks.model.trace import Moment, trace
 from texeltwin.fuzz.child_process.check_worker import CheckWorker
 from texeltwin.fuzz.child_process.smoke_test import require_started
 from texeltwin.fuzz.reduce.bisection import narrowed
 from texeltwin.fuzz.reduce.candidates import Smallest, cut_out
-from texeltwin.fuzz.verdicts.findings import Finding, Verdict
+from texeltwin.fuzz.verdicts.finding import OUTPUT, Finding
+from texeltwin.fuzz.verdicts.node_result import NodeResult
 from texeltwin.fuzz.verdicts.sharpness import Score
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import DataError, Error, UnsupportedError, require
 from texeltwin.reference.files import write_atomically
 from texeltwin.reference.graph import Graph
@@ -96,7 +98,7 @@ class _Check:
         done = self._step + position / len(self._positions)
         self.progress(self._activity, min(done / len(self.steps), 1))
 
-    def _add(self, row: Row) -> None:
+    def _add(self, row: NodeResult) -> None:
         known = self.report.rows.setdefault(row.value, row)
         if row.wrong or (row.share or 0) > (known.share or 0):
             self.report.rows[row.value] = row
@@ -113,14 +115,16 @@ class _Check:
                 continue
             shape, dtype = moment.metas[node.output]
             self._add(
-                Row(node.output, (node.op,), node.origin, shape, dtype, bool(verdict.finding))
+                NodeResult(
+                    node.output, (node.op,), node.origin, shape, dtype, bool(verdict.finding)
+                )
             )
             if verdict.finding:
                 found = replace(verdict.finding, origin=node.origin, step=moment.step)
                 verdict.finding = replace(
                     found, op=found.op or node.op, value=found.value or node.output
                 )
-                return verdict.case or case, verdict
+                return verdict.added_case or case, verdict
             scores.setdefault(node.output, verdict.scores.get(node.output, Score()))
         return None
 
@@ -135,7 +139,7 @@ class _Check:
 
     def _place(self, verdict: Verdict, scores: dict[str, Score]) -> tuple[Case, Verdict]:
         """The smallest case that shows the finding, which for a black box may name another node."""
-        case, finding = verdict.case or self.case, verdict.finding
+        case, finding = verdict.added_case or self.case, verdict.finding
         assert finding
         if finding.covers:
             self._begin("cutting the node out")
@@ -168,12 +172,12 @@ class _Check:
             raise UnsupportedError(verdict.unsupported)
         report.tally, scores = verdict.tally, dict(verdict.scores)
         report.notes += verdict.tally.device_notes
-        if invalid := verdict.tally.coverage["invalid data"]:
+        if invalid := verdict.tally.invalid_runs:
             self._require_valid(max(given, 1), bool(given))
             report.notes.append(f"{invalid} runs were not checked: an index was out of range")
             self.steps = self.steps[: max(given, 1)]
         if verdict.finding:
-            self._report(*self._place(verdict, scores), stopped=not verdict.case)
+            self._report(*self._place(verdict, scores), stopped=not verdict.added_case)
         elif not report.rows and (alone := self._node_by_node(scores)):
             self._report(*alone, stopped=True)
         self._weigh(verdict, scores)
@@ -184,9 +188,9 @@ class _Check:
         assert finding
         report.findings.append(finding)
         report.case = replace(case, note={"finding": str(finding)})
-        if finding.value in report.rows and finding.op != "output":
+        if finding.value in report.rows and finding.op != OUTPUT:
             report.rows[finding.value] = replace(report.rows[finding.value], wrong=True)
-        if stopped and finding.step == 0 and finding.op != "output":
+        if stopped and finding.step == 0 and finding.op != OUTPUT:
             last = max((self._positions[name] for name in report.rows), default=0)
             report.unreached = [x.label for x in self.case.graph.nodes[last:] if x.op in OPS]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from texeltwin.fuzz.checks.model.trace import traced_runs
-from texeltwin.fuzz.verdicts.findings import Finding
+from texeltwin.fuzz.verdicts.finding import Finding, Kind
 from texeltwin.reference.dtypes import Array, widen
 from texeltwin.reference.estimate import finite_size
 from texeltwin.reference.graph import Graph, Node
@@ -62,9 +62,9 @@ class OutputDrift(NamedTuple):
     def finding(self, tolerance: float) -> Finding:
         cause = self.cause
         if self.drift.overflows:
-            kind, what = "overflow", "is finite in fp32 but not in fp16"
+            kind, what = Kind.OVERFLOW, "is finite in fp32 but not in fp16"
         else:
-            kind = "lost accuracy"
+            kind = Kind.LOST_ACCURACY
             what = f"is off by {self.drift.error:.2%} in fp16, and {tolerance:.2%} is allowed"
         how = f"an error of {cause.error:.2%}"
         if cause.overflows:

@@ -8,47 +8,12 @@ from typing import Any, TypeVar
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.model.drift import TOLERANCE, Drift
 from texeltwin.fuzz.printable import one_line, printable
-from texeltwin.fuzz.verdicts.findings import Finding, Tally
-from texeltwin.fuzz.verdicts.sharpness import Score
+from texeltwin.fuzz.verdicts.finding import Finding
+from texeltwin.fuzz.verdicts.node_result import NodeResult
+from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.reference.dtypes import Shape
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Row:
-    """How one result compared with the reference, given the inputs that the device had."""
-
-    value: str
-    # Several, if they were fused.
-    ops: tuple[str, ...]
-    origin: str
-    shape: Shape
-    dtype: str
-    wrong: bool
-    # These two are known only of a backend that can be observed.
-    layout: str = ""
-    shaders: tuple[str, ...] = ()
-    error: float | None = None
-    # The largest share of its bound that any element's error takes. Over 1 is a fault.
-    share: float | None = None
-    # The shares of its elements with a weak bound and with none, over all the runs.
-    weak: float = 0
-    unjudged: float = 0
-    # Whether its bounds were narrow enough for a pass to mean that it is right.
-    judged: bool = True
-
-    @property
-    def ok(self) -> bool:
-        return self.judged and not self.wrong
-
-    @property
-    def mark(self) -> str:
-        return "WRONG" if self.wrong else "ok" if self.judged else "UNJUDGED"
-
-    def scored(self, score: Score) -> "Row":
-        weak, unjudged = (x / max(score.elements, 1) for x in (score.weak, score.unjudged))
-        return replace(self, weak=weak, unjudged=unjudged, judged=score.is_judged)
 
 
 def _worst(rows: Collection[T], count: int, key: Callable[[T], Any]) -> list[T]:
@@ -64,7 +29,7 @@ class Report:
     runs: list[list[Shape | int]]
     findings: list[Finding] = field(default_factory=list)
     # By value, each from the run in which it was worst.
-    rows: dict[str, Row] = field(default_factory=dict)
+    rows: dict[str, NodeResult] = field(default_factory=dict)
     drift: dict[str, Drift] = field(default_factory=dict)
     # By each output's number: its worst drift, and the error that it is allowed.
     output_drift: dict[int, Drift] = field(default_factory=dict)
@@ -105,7 +70,7 @@ class Report:
         allowed = f"{self.fp16_tolerance:.2%} is allowed"
         return f"In fp16, the worst output is off by {worst.error:.2%}, and {allowed}"
 
-    def worst_rows(self, count: int) -> list[Row]:
+    def worst_rows(self, count: int) -> list[NodeResult]:
         return _worst(self.rows.values(), count, lambda x: (x.wrong, not x.ok, x.share or 0))
 
     def worst_drift(self, count: int) -> list[Drift]:
@@ -116,22 +81,20 @@ class Report:
         )
 
     def __str__(self) -> str:
-        return printable("\n".join(filter(None, (self.verdict, self.accuracy, self.tally.worth))))
+        return printable("\n".join(filter(None, (self.verdict, self.accuracy, self.tally.summary))))
 
     def plain(self) -> dict[str, Any]:
         return {
             "ok": self.ok,
             "devices": [self.device],
             "runs": self.runs,
-            "findings": list(map(asdict, self.findings)),
+            "findings": [x.plain() for x in self.findings],
             "case": self.path and str(self.path),
             "nodes": [{**asdict(x), "ok": x.ok} for x in self.rows.values()],
             "fp16": list(map(asdict, self.drift.values())),
             "fp16_outputs": list(map(asdict, self.output_drift.values())),
             "fp16_tolerance": self.fp16_tolerance,
-            "elements": self.tally.elements,
-            "weak": self.tally.weak,
-            "unjudged": self.tally.unjudged,
+            **self.tally.element_counts,
             "probes": self.tally.probes,
             "doubts": self.doubts,
             "unreached": self.unreached,

@@ -14,7 +14,7 @@ from texeltwin.accelerated.vulkan.limits import Limits
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.child_process.worker import Worker, serve
 from texeltwin.fuzz.stopwatch import Work, timed
-from texeltwin.fuzz.verdicts.findings import Finding, FoundError
+from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
 from texeltwin.reference.dtypes import Array, narrow
 from texeltwin.reference.errors import DeviceLostError, ValidationError
 from texeltwin.reference.graph import Graph
@@ -109,9 +109,9 @@ def _run(launch: Launch | None, backend: Any, _: Connection) -> object:
         with timed(work):
             return _launcher(backend.device).run(launch)
     except DeviceLostError as error:
-        return Finding("device lost", str(error))
+        return Finding(Kind.DEVICE_LOST, str(error))
     except ValidationError as error:
-        return Finding("validation", str(error))
+        return Finding(Kind.VALIDATION, str(error))
 
 
 if __name__ == "__main__":

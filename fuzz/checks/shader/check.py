@@ -23,7 +23,9 @@ from texeltwin.fuzz.generate.seeded import CaseDrawer
 from texeltwin.fuzz.generate.tiers import SIZES, Tier
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.reduce.candidates import Smallest
-from texeltwin.fuzz.verdicts.findings import Tally, Verdict
+from texeltwin.fuzz.verdicts.finding import Kind
+from texeltwin.fuzz.verdicts.tally import Tally
+from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.dtypes import DTYPES, Array, Scalar, Shape, widen
 from texeltwin.reference.errors import ShaderError, require
 from texeltwin.reference.estimate import Estimate
@@ -90,13 +92,13 @@ def _search(
             continue
         recipe, case = drawn
         verdict = run(case)
-        tally += verdict.tally.in_tier(recipe.tier)
+        tally += verdict.tally.in_tier(*recipe.tier)
         if verdict.finding:
             smallest = Smallest(case, verdict, run)
             drawer.shrink(recipe, smallest.still_fails, shrink_seconds)
             return tally, smallest
     require(tally.graphs, f"no valid case could be drawn: {cases.rejected}")
-    require(tally.elements and not tally.is_empty, f"no element could be judged: {tally.worth}")
+    require(tally.elements and not tally.is_empty, f"no element could be judged: {tally.summary}")
     return tally, None
 
 
@@ -179,5 +181,5 @@ def check_shader(
         case, finding = smallest.case, smallest.verdict.finding
         assert finding
         details = [cases.launch(case)[1]]
-        details += [_NEEDS_BOUND] * (exact and finding.kind == "wrong value")
+        details += [_NEEDS_BOUND] * (exact and finding.kind == Kind.WRONG_VALUE)
         raise Mismatch(finding, *details, case=case)

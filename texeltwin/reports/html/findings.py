@@ -8,7 +8,7 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.mismatch import data_lines
 from texeltwin.fuzz.child_process.error_worker import ErrorWorker, has_map
 from texeltwin.fuzz.verdicts.error_map import ErrorMap
-from texeltwin.fuzz.verdicts.findings import Finding
+from texeltwin.fuzz.verdicts.finding import Finding
 from texeltwin.reference.errors import Error
 
 MAX_MAPS = 20

@@ -14,7 +14,7 @@ from texeltwin.fuzz.verdicts import error_map
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.errors import Error
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES
-from texeltwin.reports.html.coverage import of_kind, op_rows
+from texeltwin.reports.html.coverage import op_rows
 from texeltwin.reports.html.drawing import draw
 from texeltwin.reports.html.findings import MAX_LINES, Entry, add_error_maps
 
@@ -32,7 +32,6 @@ def _render(template: str, **values: Any) -> str:
     environment.filters["number"] = "{:,}".format
     environment.globals |= {
         "draw": draw,
-        "of_kind": of_kind,
         "error_map": error_map,
         "DTYPES": DTYPES,
         "MAX_LINES": MAX_LINES,

@@ -14,7 +14,7 @@ import numpy as np
 
 from texeltwin.fuzz.judge.overlap import Range, overlaps
 from texeltwin.fuzz.stopwatch import Work, timed
-from texeltwin.fuzz.verdicts.findings import Finding, FoundError
+from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import (
     DataError,
@@ -46,20 +46,21 @@ class RefusedError(FoundError):
 
 @contextlib.contextmanager
 def _calling(work: Work) -> Iterator[None]:
+    """Time a call into the backend, and turn what it raises into a finding."""
     try:
         with timed(work):
             yield
     except (UnsupportedError, ShaderError, FoundError):
         raise
     except DeviceLostError as error:
-        raise FoundError(Finding("device lost", str(error))) from None
+        raise FoundError(Finding(Kind.DEVICE_LOST, str(error))) from None
     except ValidationError as error:
-        raise FoundError(Finding("validation", str(error))) from None
+        raise FoundError(Finding(Kind.VALIDATION, str(error))) from None
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"{type(error).__name__} in {frame.name}, line {frame.lineno}: {error}"
         kind = RefusedError if isinstance(error, DataError) else FoundError
-        raise kind(Finding("raised", message)) from None
+        raise kind(Finding(Kind.RAISED, message)) from None
 
 
 def same_bits(a: Array, b: Array) -> bool:
@@ -75,7 +76,7 @@ def _copied(graph: Graph) -> Graph:
         states=tuple(replace(state, start=state.start.copy()) for state in graph.states),
         placements=dict(graph.placements),
     )
-    vars(copy)["bounds"] = dict(graph.bounds)  # Which saves validating it again.
+    vars(copy)["bounds"] = dict(graph.bounds)  # So that it is not validated again.
     return copy
 
 
@@ -83,26 +84,26 @@ def _ranges(labelled: Iterable[tuple[object, Array]]) -> list[Range[object]]:
     return [(*np.lib.array_utils.byte_bounds(x), label) for label, x in labelled if x.size]
 
 
-def _not_owned(message: str) -> FoundError:
-    return FoundError(Finding("aliasing", message))
+def _aliasing(message: str) -> FoundError:
+    return FoundError(Finding(Kind.ALIASING, message))
 
 
-class Subject:
+class ProgramUnderTest:
     def __init__(self, build: Build, graph: Graph, options: Options) -> None:
         self._graph, copy = graph, _copied(graph)
         self._lent = copy.arrays
         with _calling(Work.SLOW):
             self._program = program = build(copy, options)
-            self._watched = program if isinstance(program, Observable) else None
-            self.repeatable = bool(self._watched and self._watched.repeatable)
+            self._observable = program if isinstance(program, Observable) else None
+            self.repeatable = bool(self._observable and self._observable.repeatable)
             self.layouts: Mapping[str, Layout] = dict(getattr(program, "layouts", {}))
-            # Faults of its device that it works around.
+            # Faults of the device that the program works around.
             self.device_faults: Sequence[str] = list(getattr(program, "device_faults", ()))
-            # For a part of the graph. A program may offer to build that from its own kernels.
+            # Builds a part of the graph. A program may offer to do that with its own kernels.
             self.build_piece: Build = getattr(program, "compile_piece", build)
-        self.is_observable = self._watched is not None
+        self.is_observable = self._observable is not None
         self._shapes = set[object]()
-        # The last run's outputs as it gave them, and what they must still hold.
+        # Each output of the last run, and a copy of what it must still hold.
         self._last: list[tuple[Array, Array]] = []
 
     def _work(self, arguments: Arguments) -> Work:
@@ -116,21 +117,21 @@ class Subject:
         return [x if isinstance(x, int) else arranged(x, arrangement(x)) for x in arguments]
 
     def run(self, arguments: Arguments, may_alias: bool = False) -> list[Array]:
-        """Copies of the outputs. `may_alias` is for outputs that the user did not ask for."""
+        """Run, and copy the outputs. `may_alias` excuses those that only the judge asked for."""
         lent = self._lend(arguments)
         with _calling(self._work(arguments)):
             given = list(self._program.run(list(lent)))
         for i, x in enumerate(given):
             if not isinstance(x, np.ndarray | np.generic):
                 message = f"output {i} is a {type(x).__name__}, and not a NumPy array"
-                raise FoundError(Finding("wrong shape", message))
+                raise FoundError(Finding(Kind.WRONG_SHAPE, message))
             if x.dtype.kind not in "biuf":  # The checks below read its bits as integers.
-                raise FoundError(Finding("wrong shape", f"output {i} has dtype {x.dtype}"))
+                raise FoundError(Finding(Kind.WRONG_SHAPE, f"output {i} has dtype {x.dtype}"))
         outputs = [np.array(x) for x in given]
         inputs = {x.name: a for x, a in zip(self._graph.inputs, lent) if not isinstance(a, int)}
         for name, original in zip((x.name for x in self._graph.inputs), arguments):
             if name in inputs and not same_bits(inputs[name], np.asarray(original)):
-                raise _not_owned(f"it overwrote the caller's input {name}")
+                raise _aliasing(f"it overwrote the caller's input {name}")
         if not may_alias:
             self._check_owned([x for x in given if isinstance(x, np.ndarray)], inputs)
         return outputs
@@ -138,11 +139,11 @@ class Subject:
     def _check_owned(self, given: Sequence[Array], inputs: Mapping[str, Array]) -> None:
         ranges = _ranges(enumerate(given))
         for i, name in overlaps(ranges, _ranges((*inputs.items(), *self._lent.items()))):
-            raise _not_owned(f"output {i} is a view of the caller's array {name}")
+            raise _aliasing(f"output {i} is a view of the caller's array {name}")
         changed = (i for i, (old, held) in enumerate(self._last) if not same_bits(old, held))
         shared = overlaps(_ranges((i, old) for i, (old, _) in enumerate(self._last)), ranges)
         for i in (*changed, *(i for i, _ in shared)):
-            raise _not_owned(f"it reused the memory of output {i} of the run before")
+            raise _aliasing(f"it reused the memory of output {i} of the run before")
         # All these are the caller's now. If the backend has kept one, its next run goes wrong.
         for x in (*given, *inputs.values()):
             if x.flags.writeable:
@@ -166,24 +167,24 @@ class Subject:
             yield seen
 
     def prepacked(self) -> Iterator[Observation]:
-        assert self._watched
-        return self._each(self._watched.prepacked, Work.RUNNING)
+        assert self._observable
+        return self._each(self._observable.prepacked, Work.RUNNING)
 
     def observe(self, arguments: Arguments) -> Iterator[Observation]:
-        watched, lent = self._watched, self._lend(arguments)
-        assert watched
-        return self._each(lambda: watched.observe(lent), self._work(arguments))
+        observable, lent = self._observable, self._lend(arguments)
+        assert observable
+        return self._each(lambda: observable.observe(lent), self._work(arguments))
 
     def copied(self, layout: Layout, texels: Array) -> Array:
-        """What its device makes of an image in a plain copy, if the program offers to try that."""
+        """The texels after a plain image copy on the device, if the program can make one."""
         with _calling(Work.SLOW):
             copy = getattr(self._program, "copied", None)
             return np.asarray(copy(layout, texels.copy())) if copy else texels
 
     def commands(self) -> Sequence[Command | None]:
-        assert self._watched
+        assert self._observable
         with _calling(Work.RUNNING):
-            return self._watched.commands()
+            return self._observable.commands()
 
     def __enter__(self) -> Self:
         return self
@@ -193,4 +194,4 @@ class Subject:
             self._program.close()
         for name, original in () if kind else self._graph.arrays.items():
             if not same_bits(self._lent[name], original):
-                raise _not_owned(f"it overwrote the graph's array {name}")
+                raise _aliasing(f"it overwrote the graph's array {name}")
