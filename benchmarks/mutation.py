@@ -24,16 +24,14 @@ from benchmarks.mutants import shuffled
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.settings import Settings
 from texeltwin.reference.errors import ShaderError
 
 
 def first_finding(shaders, seed, seconds, shrink):
     """The saved finding, or None. Raises ShaderError for a mutant that does not compile."""
-    settings = Campaign(
-        seed, seconds, target=Target(shaders=shaders), shrink_seconds=shrink, max_findings=1
-    )
-    results = Results(settings, shaders / "findings")
+    options = {"shaders": shaders, "shrink_seconds": shrink, "out": shaders / "findings"}
+    results = Results(Settings(seed, seconds, max_findings=1, **options))
     campaign.run(results)
     return next(iter(results.findings.values()), None)
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from texeltwin.fuzz.printable import one_line, printable
+from texeltwin.fuzz.settings import Settings
 
 if TYPE_CHECKING:
-    from texeltwin.fuzz.gate.pyproject import Settings
     from texeltwin.fuzz.gate.replay import Gate
 
 _COUNTS_PROPERTY = "texeltwin_counts"
@@ -29,7 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--texeltwin-backend", metavar="BACKEND", help="What to replay .case files on.")
 
 
-def _settings(config: pytest.Config, backend: str | None = None) -> "Settings":
+def _settings(config: pytest.Config, backend: str | None = None) -> Settings:
     from texeltwin.fuzz.gate.pyproject import find_settings
 
     settings = find_settings(config.rootpath)
@@ -55,14 +55,14 @@ _GATE = pytest.StashKey["Gate"]()
 
 def _gate(config: pytest.Config) -> "Gate":
     """One child process replays all the cases of a pytest process, and may crash without it."""
-    from texeltwin.fuzz.child_process.worker import Worker
+    from texeltwin.fuzz.child_process import ChildProcess
     from texeltwin.fuzz.gate.replay import Gate
 
     if _GATE not in config.stash:
         settings = _settings(config, config.getoption("texeltwin_backend"))
         config.add_cleanup((stack := contextlib.ExitStack()).close)
-        worker = stack.enter_context(Worker(settings.target, settings.timeout))
-        config.stash[_GATE] = Gate(worker, settings)
+        child = stack.enter_context(ChildProcess(settings.target, settings.timeout))
+        config.stash[_GATE] = Gate(child, settings)
     return config.stash[_GATE]
 
 
@@ -76,7 +76,7 @@ class CaseItem(pytest.Item):
             outcome = gate.replay(self.path)
         except Error as error:
             raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
-        self.user_properties.append((_DEVICE_PROPERTY, one_line(gate.worker.description)))
+        self.user_properties.append((_DEVICE_PROPERTY, one_line(gate.child.description)))
         self.user_properties.append((_COUNTS_PROPERTY, outcome.tally.element_counts))
         if outcome.grade == Grade.KNOWN:
             pytest.xfail(printable(outcome.detail))

@@ -19,7 +19,7 @@ from texeltwin.formats.executorch.write import is_delegated, to_pte
 from texeltwin.fuzz.campaign.bug_report import write_report
 from texeltwin.fuzz.generate.cases import draw_case
 from texeltwin.fuzz.generate.seeded import CaseDrawer
-from texeltwin.fuzz.reduce.candidates import with_tensors
+from texeltwin.fuzz.reduce.edits import with_tensors
 from texeltwin.reference import Graph, Input, Node
 from texeltwin.reference.inputs import Dim
 

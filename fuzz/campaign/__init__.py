@@ -1,15 +1,16 @@
 """Runs a campaign in this process, or on one worker for each of pytest-xdist's gateways."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from texeltwin.fuzz.campaign.messages import Message
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Runner
-from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.campaign.runner import Runner, case_numbers
+from texeltwin.fuzz.child_process import ChildProcess
 
 
 def interrupt(results: Results) -> NoReturn:
-    """For a signal handler. The flag is for when Hypothesis's GC callback swallows the raise."""
+    """End the campaign from a signal handler. Hypothesis's GC callback may swallow the raise."""
     results.interrupted = True
     raise KeyboardInterrupt
 
@@ -20,9 +21,9 @@ def run(
     progress: Callable[[Results], None] = lambda _: None,
 ) -> None:
     """Fill `results`. Ctrl-C ends the campaign early, and keeps all that it has found."""
-    campaign = results.campaign
+    settings = results.settings
 
-    def receive(message: dict[str, Any]) -> None:
+    def receive(message: Message) -> None:
         results.receive(message)
         progress(results)
         if results.interrupted:
@@ -32,9 +33,9 @@ def run(
         if gateways:
             from texeltwin.fuzz.campaign.xdist_controller import Controller
 
-            Controller(campaign, gateways, receive).run()
+            Controller(settings, gateways, receive).run()
         else:
-            with Worker(campaign.target, campaign.timeout) as worker:
-                Runner(campaign, worker, receive).run(campaign.numbers)
+            with ChildProcess(settings.target, settings.timeout) as child:
+                Runner(settings, child, receive).run(case_numbers(settings))
     except KeyboardInterrupt:
         results.interrupted = True

@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.backends.registry import Target
 
-# These draw the cases, run them and judge them.
+# The packages that draw the cases, run them and judge them.
 _PACKAGES = ("reference", "accelerated", "formats", "backends", "fuzz")
 
 
@@ -24,10 +24,10 @@ def _sources() -> Iterable[tuple[str, str]]:
             yield f"{package}/{path.relative_to(folder)}", path.read_text("utf-8")
 
 
-def fingerprint(campaign: Campaign) -> dict[str, str]:
-    """What a campaign's options do not show. It goes by contents, since paths differ by host."""
+def fingerprint(target: Target) -> dict[str, str]:
+    """Digests of the code and shaders. They go by contents, since paths differ by host."""
     return {
-        "shaders": _digest(campaign.target.shader_texts().items()),
+        "shaders": _digest(target.shader_texts().items()),
         "the version of texeltwin": _digest(_sources()),
         "the version of Hypothesis": version("hypothesis"),
         "the version of NumPy": version("numpy"),

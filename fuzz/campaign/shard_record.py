@@ -7,7 +7,7 @@ from typing import Any
 
 from texeltwin.fuzz.campaign.fingerprint import fingerprint
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.settings import Settings
 from texeltwin.reference.errors import MALFORMED, Error
 from texeltwin.reference.files import write_atomically
 
@@ -16,16 +16,15 @@ Record = dict[str, Any]
 
 
 def identity(record: Record) -> dict[str, Any]:
-    """All that decides which cases run, on what, and which of their findings count."""
-    campaign = Campaign.from_plain(record["campaign"])
-    shared = {x: getattr(campaign, x) for x in ("seed", "examples", "seconds", "ops", "sizes")}
-    return shared | {
-        "number of shards": campaign.shard[1],
-        "backend": campaign.target.backend,
-        "validate": campaign.target.validate,
-        "known failures": {(x.cause, x.backend, x.device) for x in campaign.known if x.cause},
+    """What decides which cases run, on what, and which findings count. All shards share it."""
+    settings = Settings.from_plain(record["campaign"])
+    names = ("seed", "examples", "seconds", "ops", "sizes", "backend", "validate")
+    known = {(x.cause, x.backend, x.device) for x in settings.known_failures if x.cause}
+    return {name: getattr(settings, name) for name in names} | {
+        "number of shards": settings.shard[1],
+        "known failures": known,
         # An older record tells only where its shaders were.
-        **record.get("fingerprint", {"shaders": campaign.target.shaders}),
+        **record.get("fingerprint", {"shaders": settings.shaders}),
     }
 
 
@@ -38,12 +37,12 @@ class Recorder:
     """Keeps the record up to date with the findings, so that no kill and no retry loses one."""
 
     def __init__(self, results: Results) -> None:
-        self._results, self._path = results, results.out / NAME.format(*results.campaign.shard)
+        self._results, self._path = results, results.out / NAME.format(*results.settings.shard)
         self._fingerprint: dict[str, str] = {}
         self._earlier: list[Record] = []
         self._written = dict(results.findings)
         with contextlib.suppress(Error):  # Bad shaders stop the campaign too, which records that.
-            self._fingerprint = fingerprint(results.campaign)
+            self._fingerprint = fingerprint(results.settings.target)
         with contextlib.suppress(FileNotFoundError, *MALFORMED):
             self._earlier = self._still_failing(json.loads(self._path.read_bytes()))
         if self._earlier:
@@ -63,13 +62,13 @@ class Recorder:
     def _record(self) -> Record:
         results = self._results
         return {
-            "campaign": results.campaign.plain(),
+            "campaign": results.settings.plain(),
             "fingerprint": self._fingerprint,
             "devices": results.devices,
             "seconds": results.seconds,
             "interrupted": results.interrupted,
             "error": results.error,
-            # This and each finding are messages for `Results.receive`.
+            # This is a Message, and each finding is a Found but for its case.
             "counts": {
                 "tally": results.tally.plain(),
                 "seen": results.occurrences,

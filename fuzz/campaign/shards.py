@@ -11,8 +11,8 @@ from typing import NamedTuple
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz.campaign.fingerprint import differences
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Campaign
 from texeltwin.fuzz.campaign.shard_record import NAME, Record, attempts, identity
+from texeltwin.fuzz.settings import Settings
 from texeltwin.reference.errors import MALFORMED, Error, require
 from texeltwin.reference.files import write_atomically
 
@@ -24,7 +24,7 @@ class _Attempt(NamedTuple):
 
     path: Path
     record: Record
-    # It finished, and then how many graphs it checked.
+    # Whether it finished, and how many graphs it checked. The best attempt has the highest.
     merit: tuple[bool, int]
 
 
@@ -37,7 +37,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _by_shard(paths: Sequence[Path]) -> dict[tuple[int, tuple[str, ...]], list[_Attempt]]:
-    """By the shard's number and its devices."""
+    """Every attempt in these records, by its shard's number and its devices."""
     shards, first = defaultdict(list), None
     for path in paths:
         with _reading(path):
@@ -58,11 +58,11 @@ def _add_findings(results: Results, record: Record, folder: Path) -> None:
     for saved in record["findings"]:
         path = folder / Path(saved["path"]).name
         load_case(path)  # A damaged one must not take the place of a good one.
-        results.receive(saved | {"case": path.read_bytes()})
+        results.receive({"found": saved | {"case": path.read_bytes()}})
 
 
 def _add_shard(results: Results, runs: Sequence[_Attempt]) -> Record:
-    """The findings of every run, and the counts of the best one, whose record it gives."""
+    """Add the findings of every attempt and the counts of the best, and give its record."""
     seen: Counter[str] = Counter()
     for path, record, _ in runs:
         with _reading(path):
@@ -89,13 +89,17 @@ def _copy_reports(results: Results, record: Record, folder: Path) -> None:
 
 
 def merge(folders: Sequence[Path], out: Path) -> Results:
-    """A shard that is missing, or that could not finish, is the result's `error`."""
+    """Merge the shards in these folders. One that is missing or unfinished sets the `error`."""
     paths = [x for folder in folders for x in sorted(folder.rglob(NAME.format("*", "*")))]
     require(paths, f"no results of `texeltwin fuzz --shard` in {', '.join(map(str, folders))}")
     shards = _by_shard(paths)
     every = [x for runs in shards.values() for x in runs]
-    campaign = Campaign.from_plain(every[0].record["campaign"])
-    results, errors, count = Results(replace(campaign, shard=(1, 1)), out), [], campaign.shard[1]
+    settings = Settings.from_plain(every[0].record["campaign"])
+    results, errors, count = (
+        Results(replace(settings, shard=(1, 1), out=out)),
+        [],
+        settings.shard[1],
+    )
     results.stop(0)
     for (number, _), runs in shards.items():
         if error := _add_shard(results, runs)["error"]:

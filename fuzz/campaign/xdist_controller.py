@@ -1,6 +1,6 @@
 """A campaign's batches as pytest items, which pytest-xdist deals out over its gateways.
 
-The controller is here, and its workers load `station.py`. They talk back through test reports,
+The controller is here, and its workers load `xdist_worker.py`. They talk back through test reports,
 which xdist forwards as they are made.
 """
 
@@ -17,11 +17,17 @@ import execnet
 import pytest
 
 from texeltwin.fuzz.campaign.fingerprint import fingerprint
-from texeltwin.fuzz.campaign.runner import Campaign, Send
+from texeltwin.fuzz.campaign.messages import Message, Send
+from texeltwin.fuzz.campaign.runner import case_numbers
+from texeltwin.fuzz.settings import Settings
 from texeltwin.reference import errors
 from texeltwin.reference.errors import Error, require
+from texeltwin.reference.layout import ceil_div
 from texeltwin.shaders import shader_files
 
+_BATCH_SIZE = 100
+# Every worker holds an item for each batch, and each is dealt out even after the time is up.
+_MAX_BATCHES = 1000
 _SESSION = [
     # Nothing of the user's own pytest set-up may apply.
     "--disable-plugin-autoload",
@@ -38,8 +44,17 @@ _SESSION = [
 ]
 
 
+def batches(settings: Settings, workers: int) -> list[range]:
+    numbers = case_numbers(settings)
+    if settings.examples is None:  # There is no last case, so each worker takes every n-th.
+        return [numbers[i::workers] for i in range(workers)]
+    length = max(_BATCH_SIZE, ceil_div(len(numbers), _MAX_BATCHES))
+    length = min(length, ceil_div(len(numbers), workers))
+    return [numbers[i : i + length] for i in range(0, len(numbers), length)]
+
+
 def parse_gateways(texts: Iterable[str]) -> list[str]:
-    """One for each worker, from xdist's `--tx` syntax."""
+    """A gateway for each worker, from xdist's `--tx` syntax."""
     gateways = []
     for text in texts:
         match = re.fullmatch(
@@ -55,22 +70,22 @@ def parse_gateways(texts: Iterable[str]) -> list[str]:
 
 
 class Controller:
-    """A pytest plugin, which keeps track of what is left to do, and of who is left to do it."""
+    """A pytest plugin that tracks the batches left to run, and the workers still alive."""
 
-    def __init__(self, campaign: Campaign, gateways: Sequence[str], receive: Send) -> None:
-        self._campaign, self._receive = campaign, receive
-        self._fingerprint = fingerprint(campaign)
-        self._batches = campaign.batches(len(gateways))
+    def __init__(self, settings: Settings, gateways: Sequence[str], receive: Send) -> None:
+        self._settings, self._receive = settings, receive
+        self._fingerprint = fingerprint(settings.target)
+        self._batches = batches(settings, len(gateways))
         self._survivors = list(gateways)
         self._is_first = True
         self._error: Exception | None = None
 
     def run(self) -> None:
         """If workers die, a new session gives what they left undone to the others."""
-        end = time.monotonic() + (self._campaign.seconds or math.inf)
+        end = time.monotonic() + (self._settings.seconds or math.inf)
         while self._batches and (left := end - time.monotonic()) > 0:
             require(self._survivors, "every worker was lost")
-            self._campaign = replace(self._campaign, seconds=left)
+            self._settings = replace(self._settings, seconds=left)
             self._run_session()
             self._batches, self._is_first = [x for x in self._batches if x], False
 
@@ -78,8 +93,9 @@ class Controller:
         self._gateways = list(self._survivors)
         self._nodes: list[Any] = []
         self._has_lost = False
-        os.environ.pop("PYTEST_ADDOPTS", None)
-        status = pytest.main([*_SESSION, *(f"--tx={x}" for x in self._gateways)], [self])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("PYTEST_ADDOPTS", raising=False)
+            status = pytest.main([*_SESSION, *(f"--tx={x}" for x in self._gateways)], [self])
         if self._error:
             raise self._error
         if status == pytest.ExitCode.INTERRUPTED:
@@ -108,11 +124,10 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        campaign, target = self._campaign, self._campaign.target
-        target = replace(target, device=node.gateway.spec.device or target.device)
-        overlay = shader_files(target.shaders) if target.shaders else []
+        settings = replace(self._settings, device=node.gateway.spec.device or self._settings.device)
+        overlay = shader_files(settings.shaders) if settings.shaders else []
         node.workerinput["texeltwin"] = {
-            "campaign": replace(campaign, target=target).plain(),
+            "settings": settings.plain(),
             "fingerprint": self._fingerprint,
             "shaders": {path.name: path.read_bytes() for path in overlay},
             "batches": [(x.start, x.stop, x.step) for x in self._batches],
@@ -120,12 +135,12 @@ class Controller:
         self._nodes.append(node)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        message, number = getattr(report, "message", {}), int(report.nodeid)
-        batch = self._batches[number]
+        message: Message = getattr(report, "message", Message())
+        batch = self._batches[number := int(report.nodeid)]
         if "error" in message:
-            gateway = self._names[report.node.gateway.id]
-            where = f"on {gateway}: " * (gateway != "popen")
-            self._stop(getattr(errors, message["error"], Error)(where + message["text"]))
+            gateway, (kind, text) = self._names[report.node.gateway.id], message["error"]
+            where = "" if gateway == "popen" else f"on {gateway}: "
+            self._stop(getattr(errors, kind, Error)(where + text))
         if "next" in message:
             self._batches[number] = range(message["next"], batch.stop, batch.step)
         if report.passed and report.when == "teardown":

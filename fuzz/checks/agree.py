@@ -8,7 +8,7 @@ from texeltwin.backends.registry import resolve
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.mismatch import Mismatch
 from texeltwin.fuzz.judge import judge
-from texeltwin.fuzz.reduce.causes import isolated
+from texeltwin.fuzz.reduce.causes import isolate
 from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import Error, UnsupportedError, require
@@ -43,9 +43,10 @@ def assert_agrees(
         # With no `support` of its own, declining is how a backend tells a test what it lacks.
         return verdict.held_to_claim() if getattr(opened, "has_claims", True) else verdict
 
-    case, verdict = isolated(case, run(case), run)
-    if verdict.finding:
-        raise Mismatch(verdict.finding, case=case)
+    verdict = run(case)
+    if failure := verdict.failure(case):
+        case, finding, _ = isolate(failure, run)
+        raise Mismatch(finding, case=case)
     if verdict.unsupported or verdict.unjudged:
         if currently_in_test_context():
             reject()

@@ -7,13 +7,13 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-# Its input ends when this process does, even by SIGKILL, and it then kills its own process group.
+# The watchdog's input ends when this process does, even by SIGKILL, and it then kills the group.
 # A thread in the child could not do this job, since native code may hang while it holds the GIL.
 _WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
 
 
 class ProcessGroup:
-    """Being a group of its own, it does not get the terminal's Ctrl-C: the parent decides."""
+    """A child in a process group of its own, so that Ctrl-C reaches only the parent."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
         self.child = subprocess.Popen(command, process_group=0, **options)
@@ -26,7 +26,7 @@ class ProcessGroup:
         )
 
     def kill(self, grace: float = 0) -> None:
-        """The child first has `grace` seconds to end by itself."""
+        """Kill the whole group, once the child has had `grace` seconds to end by itself."""
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.child.wait(grace)

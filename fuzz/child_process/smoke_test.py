@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from texeltwin.backends.support import Support
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.generate.cases import draw_case
 from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, CaseDrawer, Recipe
 from texeltwin.fuzz.verdicts.finding import Kind
@@ -31,13 +31,13 @@ def _is_failure_to_run(verdict: Verdict) -> bool:
     )
 
 
-def require_started(worker: Worker, verdict: Verdict) -> None:
-    """After a verdict on someone else's backend: raise if it fails in one way on everything."""
-    if worker.has_worked or not worker.support or not _is_failure_to_run(verdict):
+def require_started(child: ChildProcess, verdict: Verdict) -> None:
+    """If someone else's backend has only failed so far, raise if it fails on everything."""
+    if child.has_worked or not child.support or not _is_failure_to_run(verdict):
         return
-    tried = map(worker.judge, itertools.islice(_simplest(worker.support), _OPS_TRIED))
+    tried = map(child.judge, itertools.islice(_simplest(child.support), _OPS_TRIED))
     findings = [x.finding for x in itertools.takewhile(_is_failure_to_run, tried) if x.finding]
     if len(findings) == _OPS_TRIED and len({x.symptom for x in findings}) == 1:
         problem = f"{findings[0].kind}: {findings[0].message}"
         raise DeviceError(f"the backend cannot run even the simplest graph. It {problem}")
-    worker.has_worked = True
+    child.has_worked = True

@@ -1,47 +1,17 @@
-"""A project's `[tool.texeltwin]` (docs/ci.md)."""
+"""Reads a project's settings from `[tool.texeltwin]` (docs/ci.md)."""
 
 import difflib
 import os
+import shlex
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from texeltwin.backends.registry import Target
-from texeltwin.fuzz.campaign.runner import Campaign
-from texeltwin.fuzz.gate.known import Known
 from texeltwin.fuzz.generate.tiers import SIZES
+from texeltwin.fuzz.settings import KnownFailure, Settings
 from texeltwin.reference.errors import Error, require
-
-
-@dataclass(frozen=True)
-class Settings(Target):
-    """The keys beside a target's, with their defaults. Most are options of `texeltwin fuzz` too."""
-
-    timeout: float = Campaign.timeout
-    cases: tuple[Path, ...] = ()
-    known_failures: tuple[Known, ...] = ()
-    seed: int | None = None
-    seconds: float | None = None
-    examples: int | None = None
-    ops: str | None = None
-    sizes: str = Campaign.sizes
-    workers: int | str = 1
-    out: Path = Path("findings")
-    shrink_seconds: float = Campaign.shrink_seconds
-    max_findings: int | None = None
-
-    @property
-    def target(self) -> Target:
-        return Target(self.backend, self.device, self.shaders, self.validate)
-
-    def overridden(self, **typed: Any) -> "Settings":
-        """With these options. A project's device, shaders and validation go with its backend."""
-        if typed.get("backend", self.backend) not in (self.backend, "vulkan"):
-            typed = vars(Target()) | typed
-        return replace(self, **typed)
-
 
 # What a value must be, in words and as a test.
 _Rule = tuple[str, Callable[[Any], object]]
@@ -102,7 +72,7 @@ def _existing(path: Path, key: str, is_right: Callable[[Path], bool], what: str)
     return path
 
 
-def _known(number: int, table: Any, root: Path) -> Known:
+def _known(number: int, table: Any, root: Path) -> KnownFailure:
     try:
         values = _checked(table, _KNOWN)
         for key in ("case", "reason"):
@@ -110,7 +80,7 @@ def _known(number: int, table: Any, root: Path) -> Known:
         values["case"] = str(_existing(root / values["case"], "case", Path.is_file, "file"))
     except Error as error:
         raise Error(f"known failure {number}: {error}") from None
-    return Known(**values)
+    return KnownFailure(**values)
 
 
 def _settings(table: Any, root: Path) -> Settings:
@@ -123,7 +93,7 @@ def _settings(table: Any, root: Path) -> Settings:
             _existing(root / name, "cases", Path.exists, "file or folder") for name in listed(x)
         ),
         "known_failures": lambda x: tuple(_known(*entry, root) for entry in enumerate(x, 1)),
-        "ops": lambda x: ",".join(listed(x)),
+        "ops": lambda x: tuple(listed(x)),
         "out": lambda x: root / x,
     }
     values = _checked(table, _SETTINGS)
@@ -132,7 +102,7 @@ def _settings(table: Any, root: Path) -> Settings:
 
 
 def find_settings(start: Path = Path()) -> Settings:
-    """From the nearest pyproject.toml that has the table, in `start` or above it."""
+    """The settings in the nearest pyproject.toml that has the table, in `start` or above it."""
     for folder in (here := start.resolve(), *here.parents):
         root = start / os.path.relpath(folder, here)  # Relative paths print shorter.
         file = root / "pyproject.toml"
@@ -146,3 +116,13 @@ def find_settings(start: Path = Path()) -> Settings:
             except Error as error:
                 raise Error(f"[tool.texeltwin] in {file}: {error}") from None
     return Settings()
+
+
+def replay_command(path: Path, target: Target) -> str:
+    """The command to replay a case, with each option that is not the default or the project's."""
+    words, defaults = ["texeltwin", "replay", str(path)], (Target(), find_settings().target)
+    for name, value in vars(target).items():
+        if value is not None and any(value != getattr(x, name) for x in defaults):
+            flag = f"--{name}" if value else f"--no-{name}"
+            words += [flag] if isinstance(value, bool) else [f"--{name}", str(value)]
+    return shlex.join(words)

@@ -7,13 +7,11 @@ from enum import StrEnum
 from pathlib import Path
 
 from texeltwin.formats.case import Case, load_case
-from texeltwin.fuzz.campaign.runner import is_black_box
+from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.child_process.smoke_test import require_started
-from texeltwin.fuzz.child_process.worker import Worker
-from texeltwin.fuzz.gate.known import Known, known_on
-from texeltwin.fuzz.gate.pyproject import Settings
-from texeltwin.fuzz.reduce.causes import isolated
-from texeltwin.fuzz.verdicts.finding import Finding
+from texeltwin.fuzz.reduce.causes import isolate
+from texeltwin.fuzz.settings import KnownFailure, Settings
+from texeltwin.fuzz.verdicts.finding import Finding, Kind
 from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import Error
@@ -43,16 +41,16 @@ class Outcome:
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    """The same for every path to one file."""
+    """A key that is the same for every path to one file."""
     status = path.stat()
     return status.st_dev, status.st_ino
 
 
-def _against_known(name: str, verdict: Verdict, listed: Sequence[Known]) -> Outcome:
+def _against_known(name: str, verdict: Verdict, listed: Sequence[KnownFailure]) -> Outcome:
     finding = verdict.finding
     if finding or verdict.unsupported:
         causes = [None, finding.cause] if finding else []
-        causes += [UNSUPPORTED] if verdict.unsupported else []
+        causes += [UNSUPPORTED] if not finding or finding.kind == Kind.DECLINED else []
         if entry := next((x for x in listed if x.cause in causes), None):
             return Outcome(name, Grade.KNOWN, entry.reason, finding)
         if not finding:
@@ -67,26 +65,26 @@ def _against_known(name: str, verdict: Verdict, listed: Sequence[Known]) -> Outc
 
 
 class Gate:
-    def __init__(self, worker: Worker, settings: Settings) -> None:
-        self.worker, self._target = worker, settings.target
-        self._known: dict[tuple[int, int], list[Known]] = {}
-        for entry in known_on(settings.known_failures, settings.backend, worker.description):
+    def __init__(self, child: ChildProcess, settings: Settings) -> None:
+        self.child = child
+        self._known: dict[tuple[int, int], list[KnownFailure]] = {}
+        for entry in settings.known_on(child.description):
             self._known.setdefault(_identity(Path(entry.case)), []).append(entry)
 
     def _judge(self, case: Case) -> Verdict:
-        return self.worker.judge(case).held_to_claim()
+        return self.child.judge(case).held_to_claim()
 
     def _graded(self, path: Path) -> Outcome:
         try:
             case = load_case(path)
         except Error as error:
             return Outcome(str(path), Grade.NOT_RUN, str(error))
-        verdict = first = self._judge(case)
-        require_started(self.worker, verdict)
-        if is_black_box(self._target):  # As a campaign does, so that both give one cause.
-            _, verdict = isolated(case, verdict, self._judge)
+        require_started(self.child, verdict := self._judge(case))
+        if self.child.is_black_box and (failure := verdict.failure(case)):
+            # As a campaign does, so that both name the same cause.
+            verdict.finding = isolate(failure, self._judge).finding
         listed = self._known.get(_identity(path), [])
-        return replace(_against_known(str(path), verdict, listed), tally=first.tally)
+        return replace(_against_known(str(path), verdict, listed), tally=verdict.tally)
 
     def replay(self, path: Path) -> Outcome:
         start = time.monotonic()

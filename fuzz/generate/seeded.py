@@ -6,6 +6,7 @@ to be loaded, so that one seed would not give the same cases in every worker.
 """
 
 import contextlib
+import os
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.database import ExampleDatabase, InMemoryExampleDatabase
 from hypothesis.errors import Flaky
+from platformdirs import user_cache_path
 
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.generate.cases import ALL_OPS, Combination, draw_case
@@ -23,6 +25,12 @@ from texeltwin.fuzz.generate.tiers import Tier
 # More random bytes than any case uses.
 ENTROPY_BYTES = 4096
 _ATTEMPTS = 20
+
+
+def keep_hypothesis_files_in_cache() -> None:
+    """For our own programs to call. Otherwise Hypothesis leaves a folder wherever they are run."""
+    folder = user_cache_path("texeltwin") / "hypothesis"
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(folder))
 
 
 class Recipe(NamedTuple):

@@ -15,13 +15,13 @@ from texeltwin.accelerated.compiler.fusion import chains
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge.comparison import LONG
 from texeltwin.fuzz.judge.probe_data import PROBERS, ProbedNode
-from texeltwin.fuzz.reduce.candidates import cut_out
 from texeltwin.reference.dtypes import FLOATS, Array, narrow
 from texeltwin.reference.estimate import finite_size
-from texeltwin.reference.graph import Graph, Metas, Node
+from texeltwin.reference.graph import Graph, Metas, Node, Placement
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Observation, placements_of
+from texeltwin.reference.rewrite import extracted
 
 
 class Piece(NamedTuple):
@@ -31,6 +31,17 @@ class Piece(NamedTuple):
     node: Node
     # The values of the whole graph whose kernels this piece tests.
     results: list[str]
+
+
+def subgraph(
+    graph: Graph, nodes: Sequence[Node], metas: Metas, placements: Mapping[str, Placement]
+) -> Graph:
+    """As `extracted`, at a cost that does not grow with the rest of the graph."""
+    names = [x for node in nodes for x in (*node.needs, node.output)]
+    constants = {x: graph.constants[x] for x in names if x in graph.constants}
+    places = {x: graph.placements[x] for x in names if x in graph.placements}
+    part = replace(graph, constants=constants, placements=places)
+    return extracted(part, nodes, metas, placements)
 
 
 def _tensors(node: Node, metas: Metas) -> list[str]:
@@ -80,7 +91,7 @@ def pieces(
             own = [nodes[x] for x in sorted(names, key=positions.__getitem__)]
             read = (x for each in own for x in (*each.needs, each.output) if x in stored)
             places = placements_of(stored[x] for x in read if x not in graph.constants)
-            piece = cut_out(graph, own, metas, places)
+            piece = subgraph(graph, own, metas, places)
             head = next(x for x in piece.nodes if x.output == node.output)
             added.append(found.setdefault((_form(piece), kernels), Piece(piece, head, [])))
         return added

@@ -1,4 +1,4 @@
-"""What is unusual about a case, and how to take each such trait away.
+"""The traits of a case: what is unusual about it, such as a NaN, and how to take each away.
 
 A black box names no shader, so two faults of one op differ only in the traits that they need.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.reduce.candidates import with_tensors
+from texeltwin.fuzz.reduce.edits import with_tensors
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.graph import Node
 from texeltwin.reference.inputs import Input
@@ -19,7 +19,9 @@ from texeltwin.reference.ops import OPS
 from texeltwin.reference.strides import arranged, arrangement
 
 # Takes a trait away. The case that it gives may be invalid.
-Remedy = Callable[[Case], Case]
+Removal = Callable[[Case], Case]
+# Gives the traits that a case has, by name.
+Traits = Callable[[Case], dict[str, Removal]]
 
 # By trait: which elements have it. The rarest come first.
 _ELEMENTS: dict[str, Callable[[Array], Any]] = {
@@ -61,7 +63,7 @@ def _with_nodes(case: Case, change: Callable[[Node], Node]) -> Case:
 
 
 def _without_elements(trait: str, case: Case) -> Case:
-    def tamed(x: Array) -> Array:
+    def replaced(x: Array) -> Array:
         if trait == "negative values":
             # An index that counts from the end stays in range.
             others = -x if _is_float(x) else ~x
@@ -70,13 +72,13 @@ def _without_elements(trait: str, case: Case) -> Case:
             others = (1 + np.arange(x.size).reshape(x.shape) % 5) * np.where(x < 0, -1, 1)
         return np.where(_ELEMENTS[trait](x), others.astype(x.dtype), x)
 
-    def with_tame_numbers(node: Node) -> Node:
+    def with_plain_numbers(node: Node) -> Node:
         inputs = (
-            tamed(np.asarray(x)).item() if isinstance(x, int | float) else x for x in node.inputs
+            replaced(np.asarray(x)).item() if isinstance(x, int | float) else x for x in node.inputs
         )
         return replace(node, inputs=tuple(inputs))
 
-    return _with_nodes(with_tensors(case, lambda _, x: tamed(x)), with_tame_numbers)
+    return _with_nodes(with_tensors(case, lambda _, x: replaced(x)), with_plain_numbers)
 
 
 def _in_float32(case: Case) -> Case:
@@ -107,7 +109,7 @@ def _with_plain(name: str, case: Case) -> Case:
 
 def _batches(case: Case) -> set[str]:
     shapes = {x.name: x.shape for x in case.graph.inputs if isinstance(x, Input)}
-    weights = {x.inputs[1] for x in case.graph.nodes if x.op == "convolution"}
+    weights = {x.inputs[1] for x in case.graph.nodes if "groups" in x.attrs}
     return {name for name, x in shapes.items() if len(x) == 4 and x[0] > 1} - weights
 
 
@@ -124,7 +126,7 @@ def _contiguous(case: Case) -> Case:
     return replace(case, steps=tuple(steps))
 
 
-def data_traits(case: Case) -> dict[str, Remedy]:
+def data_traits(case: Case) -> dict[str, Removal]:
     arrays = list(_arrays(case))
     return {
         trait: functools.partial(_without_elements, trait)
@@ -133,8 +135,8 @@ def data_traits(case: Case) -> dict[str, Remedy]:
     }
 
 
-def graph_traits(case: Case) -> dict[str, Remedy]:
-    found: dict[str, Remedy] = {}
+def graph_traits(case: Case) -> dict[str, Removal]:
+    found: dict[str, Removal] = {}
     if any(getattr(x, "dtype", None) == "float16" for x in case.graph.bounds.values()):
         found["float16"] = _in_float32
     if any(arrangement(x) for step in case.steps for x in step or ()):

@@ -17,9 +17,9 @@ from texeltwin.cli import ops
 from texeltwin.cli.fuzz import parse_ops
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Campaign
 from texeltwin.fuzz.campaign.xdist_controller import parse_gateways
-from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.child_process import ChildProcess
+from texeltwin.fuzz.settings import Settings
 from texeltwin.reference import Error
 from texeltwin.reports.progress import Progress
 from texeltwin.shaders import BUILT_IN
@@ -89,7 +89,7 @@ def test_the_same_seed_gives_the_same_cases_on_any_number_of_workers(tmp_path):
 @pytest.mark.parametrize(("how", "kind"), [(signal.SIGSEGV, "crashed"), (signal.SIGSTOP, "hung")])
 def test_a_dead_worker_is_a_finding_and_is_replaced(how, kind):
     case, before = load_case(CASE), set(psutil.Process().children())
-    with Worker(Target("reference"), timeout=3) as worker:
+    with ChildProcess(Target("reference"), timeout=3) as worker:
         (child,) = (x for x in set(psutil.Process().children()) - before if "-m" in x.cmdline())
         child.send_signal(how)
         assert worker.judge(case).finding.kind == kind
@@ -145,7 +145,7 @@ def test_progress_is_live_only_on_a_terminal_outside_ci(ci, is_live, tmp_path, m
     screen.isatty = lambda: True
     monkeypatch.setattr("sys.stdout", screen)
     monkeypatch.setattr("os.environ", {"CI": ci, "TERM": "xterm"})
-    results, progress = Results(Campaign(7), tmp_path), Progress()
+    results, progress = Results(Settings(7, out=tmp_path)), Progress()
     with progress.live:
         for seconds in (1, 11, 12):
             results.receive({"device": "[a] card", "tally": {"graphs": 5}})

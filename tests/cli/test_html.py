@@ -13,8 +13,8 @@ from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Campaign
 from texeltwin.fuzz.checks.model.report import Report
+from texeltwin.fuzz.settings import Settings
 from texeltwin.fuzz.verdicts.error_map import MAX_CELLS, Level, of_values
 from texeltwin.fuzz.verdicts.finding import Finding
 from texeltwin.fuzz.verdicts.node_result import NodeResult
@@ -133,12 +133,14 @@ class OffByOne:
 
 def test_a_campaign_shows_findings_bounds_and_what_it_missed(tmp_path):
     shaders = planted(tmp_path, "float_math.glsl", "return -x;", "return x;")
-    settings = Campaign(1, None, 30, ("neg", "exp"), Target(shaders=shaders), shrink_seconds=0)
-    campaign.run(results := Results(settings, tmp_path / "out"))
+    settings = Settings(
+        1, None, 30, ("neg", "exp"), shaders=shaders, shrink_seconds=0, out=tmp_path
+    )
+    campaign.run(results := Results(settings))
     results.finish()
     source = campaign_page(results)
     page, table = Page(source), source.partition("By op")[2].partition("<table")[2]
-    assert results.plain()["findings"][0]["replay"] in page.text
+    assert f"texeltwin replay {next(iter(results.findings.values())).path} --shaders" in page.text
     assert "First wrong" in page.text
     assert f"{results.tally.bound_used['exp']:.1%}" in table
     assert table.count("<i></i>") == len(results.unreached()) > 0
@@ -146,17 +148,14 @@ def test_a_campaign_shows_findings_bounds_and_what_it_missed(tmp_path):
 
 
 def test_a_black_box_has_no_texel_space_and_a_crash_costs_only_its_map(tmp_path):
-    results = Results(
-        Campaign(1, ops=("neg", "abs"), target=Target("test_html:OffByOne")), tmp_path
-    )
+    results = Results(Settings(1, ops=("neg", "abs"), backend="test_html:OffByOne", out=tmp_path))
     results.receive({"tally": {"graphs": 3, "coverage": {"op neg": 3}}})
     for op, x in (("crashes", np.full(3, 99.0)), ("passes", np.ones(0)), ("fails", np.ones(3))):
         x = x.astype(np.float32)
         case = Case(chain({"x": x}, ("neg", ("x",), {})), Options(), ([x], None, [x]))
         finding = vars(Finding("wrong value", "wrong", op, value="y0"))
-        results.receive(
-            {"finding": finding, "case": dumps(case), "size": [1], "intermittent": False}
-        )
+        found = {"finding": finding, "case": dumps(case), "size": [1], "intermittent": False}
+        results.receive({"found": found})
     page = Page(campaign_page(results))
     assert re.findall(r"No error map: (.*?) on a second run", page.text) == [
         "the backend crashed",
@@ -180,11 +179,11 @@ def test_a_device_that_cannot_be_opened_costs_only_the_map():
 
 
 def test_a_campaign_that_checked_nothing_does_not_look_clean(tmp_path):
-    assert "Nothing was checked" in campaign_page(Results(Campaign(1), tmp_path))
+    assert "Nothing was checked" in campaign_page(Results(Settings(1, out=tmp_path)))
 
 
 def test_a_campaign_shows_what_cut_it_short_and_what_it_excused(tmp_path):
-    results = Results(Campaign(1), tmp_path)
+    results = Results(Settings(1, out=tmp_path))
     known = {"known": {"wrong value exp": 2}, "reasons": {"wrong value exp": MARKUP}}
     results.receive({"tally": Tally(graphs=3).plain(), "lost": ["gw1"], **known})
     results.error = "the disk is full"

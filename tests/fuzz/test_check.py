@@ -12,9 +12,9 @@ from model_files import CORPUS, DATA
 import texeltwin as tt
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
+from texeltwin.fuzz import child_process
 from texeltwin.fuzz.checks.model.check import check_runs
 from texeltwin.fuzz.checks.model.inputs import runs
-from texeltwin.fuzz.child_process import worker
 from texeltwin.reference import DataError, Graph, Input, Node, Options
 
 CNN = CORPUS / "vulkan-dynamic_conv"
@@ -105,9 +105,11 @@ def test_a_backend_that_cannot_be_observed_is_checked_node_by_node():
 
 
 def test_a_crash_is_a_finding(monkeypatch):
-    children, start = [], worker.ProcessGroup
+    children, start = [], child_process.ProcessGroup
     monkeypatch.setattr(
-        worker, "ProcessGroup", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
+        child_process,
+        "ProcessGroup",
+        lambda *a, **k: children.append(start(*a, **k)) or children[-1],
     )
 
     def crash(activity, share):

@@ -5,7 +5,7 @@ import pytest
 
 import texeltwin as tt
 from texeltwin.accelerated.user_shader.runner import load_spirv
-from texeltwin.fuzz.checks.shader.backend import ShaderWorker
+from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.reference.ops import OPS
 
 FOLDER = Path(__file__).parents[1] / "shaders"
@@ -62,14 +62,14 @@ def test_half_precision():
 def test_a_fault_that_a_plain_copy_shows_too_is_the_devices(monkeypatch):
     half = {"image": "rgba16f", "dtype": "float16", "data": ["special"], "shrink_seconds": 0}
     assert failure(add, negate=True, **half).finding.kind == "wrong value"
-    run = ShaderWorker.run
+    call = ChildProcess.call
 
     def spoiling_infinity(*arguments):
-        seen = run(*arguments)
-        seen.memory[np.isinf(seen.memory)] = np.nan
-        return seen
+        if isinstance(result := call(*arguments), tuple):
+            result[0][np.isinf(result[0])] = np.nan
+        return result
 
-    monkeypatch.setattr(ShaderWorker, "run", spoiling_infinity)
+    monkeypatch.setattr(ChildProcess, "call", spoiling_infinity)
     assert failure(add, **half).finding.cause == "device fault with float16 textures"
 
 

@@ -17,10 +17,11 @@ from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Campaign, Runner
-from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.campaign.runner import Runner
+from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.judge.barriers import faulty_commands
+from texeltwin.fuzz.settings import Settings
 from texeltwin.fuzz.verdicts.finding import Finding
 from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.fuzz.verdicts.verdict import Verdict
@@ -176,7 +177,7 @@ class Slow(Wrapping):
 
 
 def test_slow_compiling_is_not_a_hang():
-    with Worker(Target(f"{__name__}:Slow"), timeout=1) as worker:
+    with ChildProcess(Target(f"{__name__}:Slow"), timeout=1) as worker:
         assert not worker.judge(case_of(PLUS)).finding
         assert worker.judge(case_of(chain({"x": X}, ("neg", ["x"], {})))).finding.kind == "hung"
 
@@ -184,13 +185,13 @@ def test_slow_compiling_is_not_a_hang():
 @pytest.mark.parametrize(("kind", "kept"), [("crashed", True), ("wrong value", False)])
 def test_a_crash_in_executorch_needs_no_witness(kind, kept):
     class Stub:
-        description, support = "", None
+        description, support, is_black_box = "", None, True
         witness = property(lambda self: self)
 
         def judge(self, case):
             return Verdict.declined("PyTorch lacks this kernel")
 
-    runner = Runner(Campaign(0, target=Target("executorch-xnnpack")), Stub(), lambda _: None)
+    runner = Runner(Settings(0, backend="executorch-xnnpack"), Stub(), lambda _: None)
     verdict = runner._confirmed(case_of(PLUS), Verdict(Tally(1), Finding(kind, "")))
     assert (bool(verdict.finding), verdict.tally.unsupported) == (kept, not kept)
 
@@ -219,8 +220,10 @@ def test_a_forced_layout_must_be_used(vulkan, forced):
 
 
 def test_a_campaign_finds_ignored_layouts_once(tmp_path):
-    settings = Campaign(0, None, 20, ("neg", "abs"), Target(f"{__name__}:Ignoring"), 0)
-    campaign.run(results := Results(settings, tmp_path))
+    settings = Settings(
+        0, None, 20, ("neg", "abs"), backend=f"{__name__}:Ignoring", shrink_seconds=0
+    )
+    campaign.run(results := Results(replace(settings, out=tmp_path)))
     assert list(results.findings) == ["placement ignored"]
 
 

@@ -12,15 +12,14 @@ from commands import overlay, run_here
 
 import texeltwin as tt
 from texeltwin.backends.reference import ReferenceBackend
-from texeltwin.backends.registry import Target
 from texeltwin.formats.case import dumps, load_case
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Campaign
 from texeltwin.fuzz.generate.cases import Combination
 from texeltwin.fuzz.generate.draft import FAMILIES
 from texeltwin.fuzz.generate.seeded import CaseDrawer
 from texeltwin.fuzz.generate.tiers import Tier, tier_of
+from texeltwin.fuzz.settings import Settings
 from texeltwin.reference.layout import MAX_RANK
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
@@ -153,11 +152,9 @@ class StopsAt4096(Flawed):
 
 
 def found(name, out, sizes, examples):
-    target = Target(f"{__name__}:{name}")
-    settings = Campaign(
-        1, None, examples, target=target, shrink_seconds=60, max_findings=1, sizes=sizes
-    )
-    campaign.run(results := Results(settings, out))
+    options = {"backend": f"{__name__}:{name}", "shrink_seconds": 60, "max_findings": 1}
+    settings = Settings(1, examples=examples, sizes=sizes, out=out, **options)
+    campaign.run(results := Results(settings))
     return {cause: load_case(x.path) for cause, x in results.findings.items()}
 
 

@@ -22,10 +22,10 @@ from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Campaign
-from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.generate.cases import draw_case
 from texeltwin.fuzz.generate.seeded import CaseDrawer
+from texeltwin.fuzz.settings import Settings
 from texeltwin.reference import Graph, Input, Layout, Node
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -50,7 +50,7 @@ def tiny(monkeypatch):
 
 def fuzzed(backend, out, **options):
     """Shrinking has time to finish, so that its result does not depend on the machine's load."""
-    results = Results(Campaign(0, target=Target(backend), shrink_seconds=60, **options), out)
+    results = Results(Settings(0, backend=backend, shrink_seconds=60, out=out, **options))
     campaign.run(results)
     return results
 
@@ -103,9 +103,9 @@ class Fragile(ReferenceBackend):
 
 def test_a_forked_copy_takes_over_after_a_crash(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENED", str(log := tmp_path / "log"))
-    monkeypatch.setattr("texeltwin.fuzz.child_process.worker._CASES_PER_COPY", 2)
+    monkeypatch.setattr("texeltwin.fuzz.child_process._CALLS_PER_FORK", 2)
     crash, hang, fine = (tt.Case(chain(x), tt.Options(), ([X],)) for x in ("exp", "log", "neg"))
-    with Worker(Target(f"{__name__}:Fragile"), timeout=2) as worker:
+    with ChildProcess(Target(f"{__name__}:Fragile"), timeout=2) as worker:
         for _ in range(2):
             assert worker.judge(crash).finding.message.count("Fatal Python error") == 1
             assert [worker.judge(fine).tally.elements for _ in range(3)] == [2] * 3

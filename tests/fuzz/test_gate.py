@@ -21,11 +21,10 @@ from markdown_it import MarkdownIt
 import texeltwin as tt
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps, load_case
-from texeltwin.fuzz.campaign.results import replay_command
-from texeltwin.fuzz.child_process.worker import Worker
-from texeltwin.fuzz.gate.known import Known
-from texeltwin.fuzz.gate.pyproject import Settings, find_settings
+from texeltwin.fuzz.child_process import ChildProcess
+from texeltwin.fuzz.gate.pyproject import find_settings, replay_command
 from texeltwin.fuzz.gate.replay import Gate, Grade, Outcome
+from texeltwin.fuzz.settings import KnownFailure, Settings
 from texeltwin.reference import Dim, Input, IntInput, Options, Placement
 from texeltwin.reports.summary import Summary
 
@@ -85,10 +84,12 @@ def test_grades(project):
         (declined, {"cause": "unsupported"}, "known"),
         (damaged, {}, "not run"),
     ]
-    with Worker(Target(FAULTY)) as worker:
+    with ChildProcess(Target(FAULTY)) as worker:
         for path, entry, grade in rows:
-            known = () if entry is None else (Known(**{"case": path, "reason": "why"} | entry),)
-            outcome = Gate(worker, Settings(FAULTY, known_failures=known)).replay(path)
+            known = (
+                () if entry is None else (KnownFailure(**{"case": path, "reason": "why"} | entry),)
+            )
+            outcome = Gate(worker, Settings(backend=FAULTY, known_failures=known)).replay(path)
             assert outcome.grade == grade, (path, entry)
 
 

@@ -15,7 +15,7 @@ import pytest
 import texeltwin as tt
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
-from texeltwin.fuzz.child_process.worker import Worker
+from texeltwin.fuzz.child_process import ChildProcess
 
 TESTS = Path(__file__).parents[1]
 CASE = TESTS / "cases/format-version-1.case"
@@ -150,5 +150,5 @@ def test_an_exception_while_waiting_ends_the_backend_in_a_process_that_lives_on(
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Worker(Target(HANGS), waiting=interrupt).judge(load_case(CASE))
+        ChildProcess(Target(HANGS), waiting=interrupt).judge(load_case(CASE))
     assert survivors(started) == []

@@ -118,12 +118,17 @@ def test_shards_of_two_campaigns_are_refused(tmp_path, monkeypatch, capsys):
     assert refusal(*shaders) == "shaders"
 
 
-def test_records_without_a_fingerprint_still_merge():
+def test_records_of_the_first_release_still_merge():
     flaky(1, "a", True)
     flaky(2, "b", False)
     for path in Path("shards").rglob("*.json"):
         record = json.loads(path.read_text())
         del record["fingerprint"], record["earlier"]
+        options = record["campaign"]
+        options["target"] = {
+            x: options.pop(x) for x in ("backend", "device", "shaders", "validate")
+        }
+        options["known"] = options.pop("known_failures")
         path.write_text(json.dumps(record))
     status, result = merged()
     assert (status, result["graphs"]) == (1, 6)

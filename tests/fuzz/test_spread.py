@@ -17,11 +17,11 @@ import pytest
 from commands import Running, run_here
 
 from texeltwin.accelerated.kernels import cache
-from texeltwin.backends.registry import Target
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.campaign.xdist_controller import batches
+from texeltwin.fuzz.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 CASE = ROOT / "tests/cases/format-version-1.case"
@@ -46,7 +46,7 @@ def counts(path):
 
 @pytest.mark.parametrize(("examples", "workers"), [(3, 5), (250, 2), (100_001, 3), (10**6, 64)])
 def test_batches_hold_each_case_once(examples, workers):
-    shards = [Campaign(0, examples=examples, shard=(i, 3)).batches(workers) for i in (1, 2, 3)]
+    shards = [batches(Settings(examples=examples, shard=(i, 3)), workers) for i in (1, 2, 3)]
     assert sorted(x for shard in shards for batch in shard for x in batch) == [*range(examples)]
     assert max(map(len, shards)) <= 1000
 
@@ -147,7 +147,7 @@ def test_ending_a_campaign_frees_its_server(tmp_path):
 
 
 def test_an_interruption_holds_even_if_its_exception_is_swallowed(tmp_path):
-    results = Results(Campaign(0, examples=500, target=Target("reference")), tmp_path)
+    results = Results(Settings(0, examples=500, backend="reference", out=tmp_path))
 
     def progress(_):
         if results.tally.graphs and not results.interrupted:
@@ -163,16 +163,16 @@ def test_an_interruption_holds_even_if_its_exception_is_swallowed(tmp_path):
 _SAVE_TWICE = """
 import resource, signal, sys
 from pathlib import Path
-from texeltwin.fuzz.campaign.runner import Campaign
+from texeltwin.fuzz.settings import Settings
 from texeltwin.fuzz.campaign.results import Results
 
-results, data = Results(Campaign(0), Path("findings")), Path(sys.argv[1]).read_bytes()
+results, data = Results(Settings()), Path(sys.argv[1]).read_bytes()
 news = {"finding": {"kind": "hung", "message": ""}, "intermittent": False}
-results.receive(news | {"case": data, "size": [9]})
+results.receive({"found": news | {"case": data, "size": [9]}})
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-results.receive(news | {"case": data[:-1], "size": [1]})
+results.receive({"found": news | {"case": data[:-1], "size": [1]}})
 """
 
 

@@ -1,6 +1,5 @@
 import sys
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,6 +11,7 @@ from texeltwin.cli.common import (
     JsonOption,
     OutOption,
     ShadersOption,
+    TimeoutOption,
     ValidateOption,
     require_writable,
 )
@@ -28,6 +28,7 @@ from texeltwin.cli.model import (
     print_table,
 )
 from texeltwin.fuzz.printable import one_line
+from texeltwin.fuzz.settings import Settings
 from texeltwin.reports.output import Status, write_json
 
 if TYPE_CHECKING:
@@ -94,17 +95,12 @@ def check(
     weights: WeightsOption = None,
     storage: StorageOption = None,
     packed: PackedOption = None,
-    backend: BackendOption = "vulkan",
+    backend: BackendOption = Settings.backend,
     device: DeviceOption = None,
     shaders: ShadersOption = None,
     validate: ValidateOption = False,
-    out: OutOption = Path("findings"),
-    timeout: Annotated[
-        float,
-        typer.Option(
-            min=0.1, max=86400, help="Seconds after which a run has hung. Compiling gets ten times."
-        ),
-    ] = 300,
+    out: OutOption = Settings.out,
+    timeout: TimeoutOption = 300,
     all_rows: Annotated[
         bool, typer.Option("--all-rows", help="Print a row for every node, not only the worst.")
     ] = False,
@@ -113,8 +109,8 @@ def check(
 ) -> None:
     """Find the first node of a model that goes wrong."""
     from texeltwin.backends.registry import Target
-    from texeltwin.fuzz.campaign.results import replay_command
     from texeltwin.fuzz.checks.model.check import check_runs
+    from texeltwin.fuzz.gate.pyproject import replay_command
     from texeltwin.reports.progress import Line
 
     started, target = time.monotonic(), Target(backend, device, shaders, validate)

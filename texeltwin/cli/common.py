@@ -3,13 +3,11 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-if TYPE_CHECKING:
-    from texeltwin.fuzz.gate.pyproject import Settings
-
+from texeltwin.fuzz.settings import Settings
 
 BackendOption = Annotated[
     str,
@@ -54,7 +52,7 @@ HtmlOption = Annotated[
 OutOption = Annotated[Path, typer.Option(file_okay=False, help="Where to save failing cases.")]
 
 
-def settings_with(context: typer.Context, **options: Any) -> "Settings":
+def settings_with(context: typer.Context, **options: Any) -> Settings:
     """The project's settings, overridden by those of `options` that the user typed."""
     from texeltwin.fuzz.gate.pyproject import find_settings
 
@@ -64,15 +62,15 @@ def settings_with(context: typer.Context, **options: Any) -> "Settings":
 
     project, typed = find_settings(), {name: x for name, x in options.items() if is_typed(name)}
     settings = project.overridden(**typed)
-    for name in project.options:
-        if name not in settings.options and name not in typed:
+    for name in project.target.options:
+        if name not in settings.target.options and name not in typed:
             note = f"the project's `{name}` is for {project.backend}, and is not used"
             print(f"warning: {note}", file=sys.stderr)
     return settings
 
 
 def require_writable(*paths: Path | None) -> None:
-    """Before a long run, and not after it."""
+    """Find out before a long run, and not after it, that these files cannot be written."""
     from texeltwin.reference.errors import require
 
     for path in filter(None, paths):

@@ -4,8 +4,7 @@ import re
 import secrets
 import signal
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -23,10 +22,8 @@ from texeltwin.cli.common import (
     require_writable,
     settings_with,
 )
-
-if TYPE_CHECKING:
-    from texeltwin.fuzz.campaign.runner import Campaign
-    from texeltwin.fuzz.gate.pyproject import Settings
+from texeltwin.fuzz.generate.tiers import SIZES
+from texeltwin.fuzz.settings import Settings
 
 DEFAULT_SECONDS = 60.0
 # Names that people know these ops by.
@@ -49,7 +46,7 @@ _ALIASES = {
 
 
 def parse_ops(text: str) -> tuple[str, ...]:
-    """Also as ATen spells them: `aten.add.Tensor`, `aten::_softmax`, `native_layer_norm`."""
+    """Op names from a list. ATen's spellings work too: `aten.add.Tensor`, `aten::_softmax`."""
     from texeltwin.reference import Error
     from texeltwin.reference.ops import OPS
 
@@ -67,7 +64,7 @@ def parse_ops(text: str) -> tuple[str, ...]:
     return tuple(op for op in OPS if op in wanted)
 
 
-def _parse_shard(text: str, settings: "Settings") -> tuple[int, int]:
+def _parse_shard(text: str, settings: Settings) -> tuple[int, int]:
     from texeltwin.reference.errors import Error, require
 
     match = re.fullmatch(r"\s*(\d+)\s*(?:/|of)\s*(\d+)\s*", text)
@@ -79,32 +76,25 @@ def _parse_shard(text: str, settings: "Settings") -> tuple[int, int]:
     return int(match[1]), count
 
 
-def _campaign(settings: "Settings", shard: str | None) -> "Campaign":
-    from texeltwin.fuzz.campaign.runner import Campaign
+def _completed(settings: Settings, shard: str | None) -> Settings:
+    """The settings, checked, and with what the user left open filled in."""
     from texeltwin.fuzz.generate.cases import ALL_OPS
-    from texeltwin.fuzz.generate.tiers import SIZES
     from texeltwin.reference.errors import require
 
     seconds, examples = settings.seconds, settings.examples
     require(seconds is None or seconds > 0, "--seconds must be above 0")
     require(settings.sizes in SIZES, f"--sizes must be one of {', '.join(SIZES)}")
-    return Campaign(
+    return replace(
+        settings,
         seed=secrets.randbelow(2**31) if settings.seed is None else settings.seed,
         seconds=DEFAULT_SECONDS if seconds is None and examples is None else seconds,
-        examples=examples,
-        ops=ALL_OPS if settings.ops is None else parse_ops(settings.ops),
-        target=settings.target,
-        shrink_seconds=settings.shrink_seconds,
-        timeout=settings.timeout,
-        max_findings=settings.max_findings,
-        shard=(1, 1) if shard is None else _parse_shard(shard, settings),
-        known=settings.known_failures,
-        sizes=settings.sizes,
+        ops=parse_ops(",".join(settings.ops)) if settings.ops else ALL_OPS,
+        shard=settings.shard if shard is None else _parse_shard(shard, settings),
     )
 
 
 def _gateways(workers: int | str, tx: list[str]) -> list[str]:
-    """One for each worker. A single worker on this host needs none."""
+    """A gateway for each worker. A single worker on this host needs none."""
     from texeltwin.reference.errors import require
 
     count = str(os.cpu_count() or 1) if workers == "auto" else str(workers)
@@ -128,7 +118,7 @@ def fuzz(
     ] = None,
     sizes: Annotated[
         str, typer.Option(help="Which tier of cases to draw: small, large or all.")
-    ] = "all",
+    ] = Settings.sizes,
     workers: Annotated[
         str | None,
         typer.Option(
@@ -145,21 +135,21 @@ def fuzz(
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Run only the I-th of N parts, from 1.")
     ] = None,
-    backend: BackendOption = "vulkan",
+    backend: BackendOption = Settings.backend,
     export: Annotated[
         bool, typer.Option("--export", help="Go through ExecuTorch's exporter, to test it as well.")
     ] = False,
     device: DeviceOption = None,
     shaders: ShadersOption = None,
     validate: ValidateOption = False,
-    out: OutOption = Path("findings"),
+    out: OutOption = Settings.out,
     shrink_seconds: Annotated[
         float, typer.Option(min=0, help="The most to spend on shrinking each finding.")
-    ] = 8,
+    ] = Settings.shrink_seconds,
     max_findings: Annotated[
         int | None, typer.Option(min=1, help="Stop a worker after this many findings.")
     ] = None,
-    timeout: TimeoutOption = 30,
+    timeout: TimeoutOption = Settings.timeout,
     json: JsonOption = None,
     junit: JunitOption = None,
     markdown: MarkdownOption = None,
@@ -170,6 +160,7 @@ def fuzz(
     from texeltwin.fuzz import campaign
     from texeltwin.fuzz.campaign.results import Results
     from texeltwin.fuzz.campaign.shard_record import Recorder
+    from texeltwin.fuzz.generate.seeded import keep_hypothesis_files_in_cache
     from texeltwin.reference.errors import require
     from texeltwin.reports.campaign import conclude
     from texeltwin.reports.progress import Progress
@@ -177,7 +168,7 @@ def fuzz(
     settings = settings_with(
         context,
         seed=seed,
-        ops=ops,
+        ops=(ops,),
         sizes=sizes.strip().lower(),
         backend=backend,
         device=device,
@@ -195,19 +186,20 @@ def fuzz(
         settings = replace(settings, backend=settings.backend.removesuffix(EXPORT) + EXPORT)
     gateways = _gateways(workers or (0 if tx else settings.workers), tx or [])
     require_writable(settings.out, json, junit, markdown, html)
-    results, progress = Results(_campaign(settings, shard), settings.out), Progress()
+    results, progress = Results(_completed(settings, shard)), Progress()
     recorder = Recorder(results) if shard else None
 
-    def on_news(results: Results) -> None:
+    def on_message(results: Results) -> None:
         if recorder:
             recorder.update()
         progress(results)
 
+    keep_hypothesis_files_in_cache()
     for number in (signal.SIGINT, signal.SIGTERM):  # CI ends a job that runs over with either.
         signal.signal(number, lambda *_: campaign.interrupt(results))
     try:
         with progress.live:
-            campaign.run(results, gateways, on_news)
+            campaign.run(results, gateways, on_message)
         results.finish()
         if not (results.findings or results.interrupted):
             require(results.tally.graphs, "no graph was checked")

@@ -12,6 +12,7 @@ from texeltwin.cli.common import (
     require_writable,
     settings_with,
 )
+from texeltwin.fuzz.settings import Settings
 
 
 def merge(
@@ -22,7 +23,7 @@ def merge(
             exists=True, file_okay=False, help="The shards' --out folders, or one that holds them."
         ),
     ],
-    out: OutOption = Path("findings"),
+    out: OutOption = Settings.out,
     json: JsonOption = None,
     junit: JunitOption = None,
     markdown: MarkdownOption = None,

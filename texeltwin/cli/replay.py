@@ -17,6 +17,7 @@ from texeltwin.cli.common import (
     settings_with,
 )
 from texeltwin.fuzz.printable import one_line
+from texeltwin.fuzz.settings import Settings
 from texeltwin.reports.output import Status, write_json
 
 if TYPE_CHECKING:
@@ -74,17 +75,17 @@ def replay(
             exists=True, help="Saved cases, or folders of them.  [default: from pyproject.toml]"
         ),
     ] = None,
-    backend: BackendOption = "vulkan",
+    backend: BackendOption = Settings.backend,
     device: DeviceOption = None,
     shaders: ShadersOption = None,
     validate: ValidateOption = False,
-    timeout: TimeoutOption = 30,
+    timeout: TimeoutOption = Settings.timeout,
     json: JsonOption = None,
     junit: JunitOption = None,
     markdown: MarkdownOption = None,
 ) -> None:
     """Run saved cases again: the regression gate."""
-    from texeltwin.fuzz.child_process.worker import Worker
+    from texeltwin.fuzz.child_process import ChildProcess
     from texeltwin.fuzz.gate.replay import Gate, Grade, Outcome
     from texeltwin.reference.errors import require
     from texeltwin.reports.summary import Summary, counted
@@ -98,10 +99,10 @@ def replay(
     require_writable(json, junit, markdown)
     start, devices, outcomes = time.monotonic(), [], []
     try:
-        with Worker(settings.target, settings.timeout) as worker:
-            devices.append(worker.description)
-            print(f"Replaying on {worker.description}", flush=True)
-            gate = Gate(worker, settings)
+        with ChildProcess(settings.target, settings.timeout) as child:
+            devices.append(child.description)
+            print(f"Replaying on {child.description}", flush=True)
+            gate = Gate(child, settings)
             for file in files:
                 outcomes.append(outcome := gate.replay(file))
                 is_good = outcome.grade in (Grade.PASSED, Grade.KNOWN)

@@ -1,14 +1,14 @@
 """How a campaign ends, whether it ran here or was merged: its summary, files and exit status."""
 
-import shlex
-import textwrap
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from texeltwin.formats.case import load_case
-from texeltwin.fuzz.campaign.results import Results, replay_command
+from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.gate.replay import Grade, Outcome
 from texeltwin.fuzz.generate.plan import combinations
 from texeltwin.reference.files import write_atomically
+from texeltwin.reports.finding import FindingView, campaign_view
 from texeltwin.reports.output import Status, write_json
 from texeltwin.reports.summary import Summary
 
@@ -16,26 +16,29 @@ from texeltwin.reports.summary import Summary
 _MAX_REASONS = 12
 
 
-def _described(results: Results, cause: str) -> str:
-    saved = results.findings[cause]
-    lines = [
-        textwrap.indent(str(load_case(saved.path).graph), "  "),
-        f"cause: {cause}",
-        f"seen {results.occurrences[cause]} times" + ", but did not repeat" * saved.intermittent,
-        replay_command(saved.path, results.campaign.target),
-    ]
-    if report := results.reports.get(cause):
-        runner = shlex.join(["python", str(report.with_name("run_finding.py")), str(report)])
-        lines.append(f"confirmed against eager PyTorch: {runner}")
-    elif cause in results.reports:
-        lines.append("not confirmed: eager PyTorch also misses the bounds, or cannot run it")
-    return f"{saved.finding}\n" + textwrap.indent("\n".join(lines), "  ")
+def _plain(results: Results, views: Sequence[FindingView]) -> dict[str, Any]:
+    return {
+        "seed": results.settings.seed,
+        "devices": results.devices,
+        "seconds": results.seconds,
+        "interrupted": results.interrupted,
+        "error": results.error,
+        "lost_workers": results.lost,
+        "findings": [view.plain() for view in views],
+        "known": [
+            {"cause": cause, "reason": results.reasons[cause], "occurrences": count}
+            for cause, count in sorted(results.known.items())
+        ],
+        **results.tally.plain(),
+        "unreached": results.unreached(),
+        "unreached_shaders": results.unreached_shaders(),
+    }
 
 
 def _facts(results: Results) -> list[str]:
-    tally, total = results.tally, len(combinations(results.campaign.ops))
+    tally, total = results.tally, len(combinations(results.ops))
     counts = f"{tally.graphs} graphs, {tally.nodes} nodes and {tally.executions} runs"
-    facts = [f"{counts} in {results.seconds:.1f} s, with seed {results.campaign.seed}"]
+    facts = [f"{counts} in {results.seconds:.1f} s, with seed {results.settings.seed}"]
     facts.append(f"{tally.large} of the graphs were large, and long sums had {tally.probes} probes")
     if tally.unsupported:
         facts.append(f"{tally.unsupported} more graphs were declined")
@@ -47,19 +50,16 @@ def _facts(results: Results) -> list[str]:
         facts.append(f"{reached} of {total} combinations of op, dtype, storage and packing reached")
     if tally.release:
         ops = {*tally.release_coverage.ops, *(x[0] for x in tally.release_coverage.combinations)}
-        facts.append(
-            f"{tally.release} release builds reached {len(ops)} of {len(results.campaign.ops)} ops"
-        )
+        facts.append(f"{tally.release} release builds reached {len(ops)} of {len(results.ops)} ops")
     if unseen := tally.unseen_layouts:
         facts.append(f"{unseen} graphs had layouts that were not checked: see `Program.layouts`")
     facts += tally.device_notes
     if results.lost:
         facts.append(f"workers were lost on {', '.join(results.lost)}")
-    known = f", {len(results.known)} known" * bool(results.known)
-    return [
-        *facts,
-        f"{len(results.findings)} findings{known}" + ", interrupted" * results.interrupted,
-    ]
+    last = [f"{len(results.findings)} findings"]
+    last += [f"{len(results.known)} known"] if results.known else []
+    last += ["interrupted"] if results.interrupted else []
+    return [*facts, ", ".join(last)]
 
 
 def conclude(
@@ -69,8 +69,9 @@ def conclude(
     markdown: Path | None,
     html: Path | None,
 ) -> Status:
-    """The status leaves out `results.error`, which is the caller's to raise."""
-    outcomes = [Outcome(x, Grade.FAILED, _described(results, x)) for x in results.findings]
+    """Print and write the reports. The status leaves out `results.error`: the caller raises it."""
+    views = [campaign_view(results, cause) for cause in results.findings]
+    outcomes = [Outcome(x.finding.cause, Grade.FAILED, x.text()) for x in views]
     for outcome in outcomes:
         print(f"\n{outcome.detail}")
     for cause, count in results.known.items():
@@ -83,7 +84,7 @@ def conclude(
     facts = _facts(results)
     if results.devices:
         print("", *facts, sep="\n")
-    write_json(json, results.plain())
+    write_json(json, _plain(results, views))
     Summary("fuzz", results.devices, facts, outcomes, results.seconds).write(junit, markdown)
     if html:
         from texeltwin.reports.html import campaign_page

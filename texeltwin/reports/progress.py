@@ -31,9 +31,8 @@ class Line:
             # Some CI systems lend a terminal, and log every frame that is drawn on it.
             force_terminal=False if os.environ.get("CI") else None,
         )
-        # It shows while this context manager is open.
         self._spinner = Spinner("dots", "starting", style="status.spinner")
-        # Rich would otherwise pass on what others print meanwhile, with no escaping.
+        # The line shows while this is entered. Redirected output would bypass the escaping.
         self.live = Live(
             self._spinner,
             console=self.console,
@@ -54,14 +53,14 @@ class Line:
 
 
 class Progress(Line):
-    """A campaign's line, below its news."""
+    """A campaign's live line, with a lasting line above it for each device, cause and loss."""
 
     _devices = _findings = _lost = 0
 
     def __call__(self, results: "Results") -> None:
         clock, say = f"{results.seconds:5.1f} s ", self.say
         for device in results.devices[self._devices :]:
-            say(f"Fuzzing {device} with seed {results.campaign.seed}")
+            say(f"Fuzzing {device} with seed {results.settings.seed}")
         for cause in list(results.findings)[self._findings :]:
             say(f"{clock} found {cause}")
         for gateway in results.lost[self._lost :]:

@@ -13,15 +13,16 @@ from texeltwin.formats.case import SUFFIX, Case, dumps
 from texeltwin.fuzz.checks.model.drift import TOLERANCE, Drift, drift
 from texeltwin.fuzz.checks.model.inputs import runs
 from texeltwin.fuzz.checks.model.report import Report
-from texeltwin.fuzz.checks.model.trace import Moment, trace
-from texeltwin.fuzz.child_process.check_worker import CheckWorker
+from texeltwin.fuzz.checks.model.trace import trace
+from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.child_process.smoke_test import require_started
-from texeltwin.fuzz.reduce.bisection import narrowed
-from texeltwin.fuzz.reduce.candidates import Smallest, cut_out
+from texeltwin.fuzz.reduce import passes
+from texeltwin.fuzz.reduce.edits import cut_out
+from texeltwin.fuzz.reduce.reducer import Reducer, any_failure, same_cause
 from texeltwin.fuzz.verdicts.finding import OUTPUT, Finding
 from texeltwin.fuzz.verdicts.node_result import NodeResult
 from texeltwin.fuzz.verdicts.sharpness import Score
-from texeltwin.fuzz.verdicts.verdict import Verdict
+from texeltwin.fuzz.verdicts.verdict import Failure, Verdict
 from texeltwin.reference.errors import DataError, Error, UnsupportedError, require
 from texeltwin.reference.files import write_atomically
 from texeltwin.reference.graph import Graph
@@ -32,7 +33,7 @@ from texeltwin.reference.rewrite import in_precision
 
 # For one call into the backend.
 TIMEOUT = 300.0
-# Told what is going on, and what share of that is done.
+# Called with the present activity, and the share of it that is done.
 Progress = Callable[[str, float], object]
 
 
@@ -68,22 +69,16 @@ def check(
     )
 
 
-def _alone(case: Case, moment: Moment) -> Case:
-    """One node, fed with the reference's values."""
-    graph = cut_out(case.graph, [moment.node], moment.metas, {})
-    return Case(graph, case.options, ([moment.values[x.name].copy() for x in graph.inputs],))
-
-
 def _keep_worst(rows: dict[Any, Drift], key: object, row: Drift) -> None:
     rows[key] = max(rows.get(key, row), row, key=lambda x: x.severity)
 
 
 class _Check:
-    def __init__(self, case: Case, worker: CheckWorker, progress: Progress) -> None:
-        self.case, self.worker, self.progress = case, worker, progress
+    def __init__(self, case: Case, child: ChildProcess, progress: Progress) -> None:
+        self.case, self.child, self.progress = case, child, progress
         self.steps = [step for step in case.steps if step is not None]
         shapes = [[x if isinstance(x, int) else x.shape for x in step] for step in self.steps]
-        self.report = Report(worker.description, shapes)
+        self.report = Report(child.description, shapes)
         self._positions = {node.output: i for i, node in enumerate(case.graph.nodes, 1)}
         self._activity, self._step, self._position = "", 0, 0
 
@@ -104,27 +99,20 @@ class _Check:
             self.report.rows[row.value] = row
         self._reached(row.value)
 
-    def _node_by_node(self, scores: dict[str, Score]) -> tuple[Case, Verdict] | None:
-        """Run each node alone: a crash names none, and nor does a black box that stayed shut."""
+    def _node_by_node(self, scores: dict[str, Score]) -> Failure | None:
+        """Run each node alone, for when the backend crashed or would not show its intermediates."""
         self._begin("running each node alone")
-        for moment in trace(self.case.graph, self.steps):
-            node, case = moment.node, _alone(self.case, moment)
-            verdict = self.worker.judge(case)
+        for step, node, metas, values in trace(self.case.graph, self.steps):
+            case = cut_out(self.case, [node], self.steps[step], known=(metas, values))
+            verdict = self.child.judge(case)
             if verdict.unsupported:
                 self.report.notes.append(f"{node.label} did not run alone: {verdict.unsupported}")
                 continue
-            shape, dtype = moment.metas[node.output]
-            self._add(
-                NodeResult(
-                    node.output, (node.op,), node.origin, shape, dtype, bool(verdict.finding)
-                )
-            )
-            if verdict.finding:
-                found = replace(verdict.finding, origin=node.origin, step=moment.step)
-                verdict.finding = replace(
-                    found, op=found.op or node.op, value=found.value or node.output
-                )
-                return verdict.added_case or case, verdict
+            failure, (shape, dtype) = verdict.failure(case), metas[node.output]
+            self._add(NodeResult(node.output, (node.op,), node.origin, shape, dtype, bool(failure)))
+            if failure:
+                op, value = failure.finding.op or node.op, failure.finding.value or node.output
+                return failure.with_finding(op=op, value=value, origin=node.origin, step=step)
             scores.setdefault(node.output, verdict.scores.get(node.output, Score()))
         return None
 
@@ -137,22 +125,21 @@ class _Check:
             advice = "" if given else ". These were generated: give real ones with --inputs"
             raise DataError(f"the inputs are invalid: {error}{advice}") from None
 
-    def _place(self, verdict: Verdict, scores: dict[str, Score]) -> tuple[Case, Verdict]:
-        """The smallest case that shows the finding, which for a black box may name another node."""
-        case, finding = verdict.added_case or self.case, verdict.finding
-        assert finding
+    def _locate(self, failure: Failure, scores: dict[str, Score]) -> Failure:
+        """Cut the case down to the guilty nodes. For a black box, that may blame another node."""
+        finding = failure.finding
         if finding.covers:
             self._begin("cutting the node out")
-            smallest = Smallest(case, verdict, self.worker.judge)
-            smallest.cut_down()
-            return smallest.case, verdict
+            passes.cut_to_blamed(reducer := Reducer(failure, same_cause(self.child.judge)))
+            return reducer.failure._replace(finding=finding)
         if (finding.shader or not finding.value) and (alone := self._node_by_node(scores)):
             return alone
         self._begin("narrowing the fault down")
-        return narrowed(case, verdict, self.worker.judge)
+        passes.bisect_nodes(reducer := Reducer(failure, any_failure(self.child.judge)))
+        return reducer.failure
 
-    def _weigh(self, verdict: Verdict, scores: Mapping[str, Score]) -> None:
-        """Say how much each row's pass is worth, and what keeps the whole from being one."""
+    def _add_scores(self, verdict: Verdict, scores: Mapping[str, Score]) -> None:
+        """Put the scores in the rows, and note whatever keeps the check from being a pass."""
         report, options = self.report, self.case.options
         rows = report.rows
         rows |= {name: rows[name].scored(x) for name, x in scores.items() if name in rows}
@@ -166,8 +153,8 @@ class _Check:
     def judge(self, given: int) -> None:
         self._begin("comparing each node with the reference")
         report = self.report
-        verdict = self.worker.watch(self.case, self._add)
-        require_started(self.worker, verdict)
+        verdict = self.child.judge(self.case, self._add)
+        require_started(self.child, verdict)
         if verdict.unsupported:
             raise UnsupportedError(verdict.unsupported)
         report.tally, scores = verdict.tally, dict(verdict.scores)
@@ -176,16 +163,15 @@ class _Check:
             self._require_valid(max(given, 1), bool(given))
             report.notes.append(f"{invalid} runs were not checked: an index was out of range")
             self.steps = self.steps[: max(given, 1)]
-        if verdict.finding:
-            self._report(*self._place(verdict, scores), stopped=not verdict.added_case)
+        if failure := verdict.failure(self.case):
+            self._report(self._locate(failure, scores), stopped=failure.case is self.case)
         elif not report.rows and (alone := self._node_by_node(scores)):
-            self._report(*alone, stopped=True)
-        self._weigh(verdict, scores)
+            self._report(alone, stopped=True)
+        self._add_scores(verdict, scores)
 
-    def _report(self, case: Case, verdict: Verdict, stopped: bool) -> None:
-        """`stopped` says that the fault came in a run of the model, and not in a later probe."""
-        report, finding = self.report, verdict.finding
-        assert finding
+    def _report(self, failure: Failure, stopped: bool) -> None:
+        """Add a failure. `stopped` says that it cut a run of the model short, unlike a probe's."""
+        report, (case, finding, _) = self.report, failure
         report.findings.append(finding)
         report.case = replace(case, note={"finding": str(finding)})
         if finding.value in report.rows and finding.op != OUTPUT:
@@ -230,8 +216,8 @@ def check_runs(
         runnable.infer(arguments)
     steps = runs(graph, given)
     require(steps, "no inputs that the model accepts could be generated: give some with --inputs")
-    with CheckWorker(target, timeout) as worker:
-        job = _Check(Case(runnable, replace(options, poison=True), tuple(steps)), worker, progress)
+    with ChildProcess(target, timeout, threads=True) as child:
+        job = _Check(Case(runnable, replace(options, poison=True), tuple(steps)), child, progress)
         job.judge(len(given))
     report = job.report
     if out and report.case:

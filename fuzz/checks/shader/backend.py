@@ -5,61 +5,74 @@ Only the dispatch crosses over: the user's functions could not be pickled.
 
 import functools
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from typing import Any
+from dataclasses import dataclass
 
+from texeltwin.accelerated.runtime.backend import VulkanBackend
 from texeltwin.accelerated.user_shader.image_copy import image_copy
 from texeltwin.accelerated.user_shader.runner import Launch, Launcher
 from texeltwin.accelerated.vulkan.limits import Limits
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.child_process.worker import Worker, serve
+from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.stopwatch import Work, timed
 from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
-from texeltwin.reference.dtypes import Array, narrow
+from texeltwin.reference.dtypes import Array, Shape, narrow
 from texeltwin.reference.errors import DeviceLostError, ValidationError
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.layout import Layout
 from texeltwin.reference.protocol import Arguments, Observation, Options
+
+# These two last as long as the child does.
+_launcher = functools.cache(Launcher)
+_compiled = set[object]()
 
 
 class CheckError(BaseException):
     """Carries an error in the user's own functions past the judge, which would blame the shader."""
 
 
-class ShaderWorker(Worker):
-    @functools.cached_property
-    def limits(self) -> Limits:
-        self._ask(None)
-        limits: Limits = self._receive(self._timeout)
-        return limits
-
-    def run(self, launch: Launch, name: str) -> Observation:
-        self._ask(launch)
-        answer = self._receive(self._timeout)
-        if isinstance(answer, Finding):
-            raise FoundError(answer)
-        (memory, stray), layout = answer, launch.operands[0].layout
-        return Observation(name, layout, memory, (launch.shader,), (name,), None, stray)
+def device_limits(backend: VulkanBackend) -> Limits:
+    return backend.device.limits
 
 
+def _dispatch(launch: Launch, backend: VulkanBackend) -> tuple[Array, Shape | None]:
+    pipeline = launch.shader, launch.constants
+    work = Work.RUNNING if pipeline in _compiled else Work.SLOW
+    _compiled.add(pipeline)
+    try:
+        with timed(work):
+            return _launcher(backend.device).run(launch)
+    except DeviceLostError as error:
+        raise FoundError(Finding(Kind.DEVICE_LOST, str(error))) from None
+    except ValidationError as error:
+        raise FoundError(Finding(Kind.VALIDATION, str(error))) from None
+
+
+@dataclass
 class _ShaderProgram:
+    child: ChildProcess
+    launch_of: Callable[[Case], Launch]
+    graph: Graph
+    options: Options
     # Atomic float sums are a fair way to write a reduction.
     repeatable = False
 
-    def __init__(
-        self, worker: ShaderWorker, dispatch: Callable[[Arguments], Observation], dtype: str
-    ) -> None:
-        self._worker, self._dispatch, self._dtype = worker, dispatch, dtype
+    def observe(self, arguments: Arguments) -> Iterator[Observation]:
+        try:
+            launch = self.launch_of(Case(self.graph, self.options, (arguments,)))
+            memory, stray = self.child.call(_dispatch, launch)
+        except FoundError:
+            raise
+        except Exception as error:
+            raise CheckError from error
+        name, layout = self.graph.outputs[0], launch.operands[0].layout
+        yield Observation(name, layout, memory, (launch.shader,), (name,), None, stray)
 
     def run(self, arguments: Arguments) -> list[Array]:
-        seen = self._dispatch(arguments)
-        return [narrow(seen.layout.unpack(seen.memory), self._dtype)]
-
-    def observe(self, arguments: Arguments) -> Iterator[Observation]:
-        yield self._dispatch(arguments)
+        seen = next(self.observe(arguments))
+        return [narrow(seen.layout.unpack(seen.memory), self.graph.bounds[seen.name].dtype)]
 
     def copied(self, layout: Layout, texels: Array) -> Array:
-        return self._worker.run(image_copy(layout, texels), "copy").memory
+        return self.child.call(_dispatch, image_copy(layout, texels))[0]
 
     def prepacked(self) -> Iterator[Observation]:
         return iter(())
@@ -75,44 +88,13 @@ class _ShaderProgram:
 
 
 class ShaderBackend:
-    """For graphs of the one node that the shader computes."""
+    """A backend for graphs of the one node that the shader computes."""
 
-    def __init__(self, worker: ShaderWorker, launch: Callable[[Case], Launch]) -> None:
-        self._worker, self._launch, self.description = worker, launch, worker.description
+    def __init__(self, child: ChildProcess, launch_of: Callable[[Case], Launch]) -> None:
+        self._child, self._launch_of, self.description = child, launch_of, child.description
 
     def compile(self, graph: Graph, options: Options) -> _ShaderProgram:
-        def dispatch(arguments: Arguments) -> Observation:
-            try:
-                launch = self._launch(Case(graph, options, (arguments,)))
-                return self._worker.run(launch, graph.outputs[0])
-            except FoundError:
-                raise
-            except Exception as error:
-                raise CheckError from error
-
-        return _ShaderProgram(self._worker, dispatch, graph.bounds[graph.outputs[0]].dtype)
+        return _ShaderProgram(self._child, self._launch_of, graph, options)
 
     def close(self) -> None:
         pass
-
-
-_launcher = functools.cache(Launcher)
-_compiled = set[object]()
-
-
-def _run(launch: Launch | None, backend: Any, _: Connection) -> object:
-    if launch is None:
-        return backend.device.limits
-    work = Work.RUNNING if (launch.shader, launch.constants) in _compiled else Work.SLOW
-    _compiled.add((launch.shader, launch.constants))
-    try:
-        with timed(work):
-            return _launcher(backend.device).run(launch)
-    except DeviceLostError as error:
-        return Finding(Kind.DEVICE_LOST, str(error))
-    except ValidationError as error:
-        return Finding(Kind.VALIDATION, str(error))
-
-
-if __name__ == "__main__":
-    serve(_run)

@@ -14,18 +14,20 @@ from texeltwin.accelerated.user_shader.runner import load_spirv
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.mismatch import Mismatch
-from texeltwin.fuzz.checks.shader.backend import CheckError, ShaderBackend, ShaderWorker
+from texeltwin.fuzz.checks.shader.backend import CheckError, ShaderBackend, device_limits
 from texeltwin.fuzz.checks.shader.binding import Binding
 from texeltwin.fuzz.checks.shader.cases import Function, ShaderCases
-from texeltwin.fuzz.child_process.worker import TIMEOUT
+from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.generate.data import KINDS
 from texeltwin.fuzz.generate.seeded import CaseDrawer
 from texeltwin.fuzz.generate.tiers import SIZES, Tier
 from texeltwin.fuzz.judge import judge
-from texeltwin.fuzz.reduce.candidates import Smallest
+from texeltwin.fuzz.reduce import passes
+from texeltwin.fuzz.reduce.reducer import Reducer, same_cause
+from texeltwin.fuzz.settings import Settings
 from texeltwin.fuzz.verdicts.finding import Kind
 from texeltwin.fuzz.verdicts.tally import Tally
-from texeltwin.fuzz.verdicts.verdict import Verdict
+from texeltwin.fuzz.verdicts.verdict import Failure, Verdict
 from texeltwin.reference.dtypes import DTYPES, Array, Scalar, Shape, widen
 from texeltwin.reference.errors import ShaderError, require
 from texeltwin.reference.estimate import Estimate
@@ -34,7 +36,7 @@ from texeltwin.reference.op import Meta, Op
 from texeltwin.reference.ops import OPS
 
 # A user's bound is asked to cover only ordinary numbers.
-_TAME = ("whole", "signed", "unit", "ties")
+_ORDINARY_KINDS = ("whole", "signed", "unit", "ties")
 _SMALL_SHARE = 0.8
 _NEEDS_BOUND = "With no `bound`, only storing the result may round. Give one if the shader does."
 
@@ -67,13 +69,13 @@ def _declared(op: str | Function, bound: Function | None, dtype: str) -> Iterato
 
 def _search(
     cases: ShaderCases,
-    worker: ShaderWorker,
+    child: ChildProcess,
     examples: int,
     sizes: str,
     seed: int,
     shrink_seconds: float,
-) -> tuple[Tally, Smallest | None]:
-    backend = ShaderBackend(worker, lambda case: cases.launch(case)[0])
+) -> tuple[Tally, Failure | None]:
+    backend = ShaderBackend(child, lambda case: cases.launch(case)[0])
 
     def run(case: Case) -> Verdict:
         try:
@@ -93,10 +95,10 @@ def _search(
         recipe, case = drawn
         verdict = run(case)
         tally += verdict.tally.in_tier(*recipe.tier)
-        if verdict.finding:
-            smallest = Smallest(case, verdict, run)
-            drawer.shrink(recipe, smallest.still_fails, shrink_seconds)
-            return tally, smallest
+        if failure := verdict.failure(case):
+            reducer = Reducer(failure, same_cause(run))
+            passes.redraw(reducer, drawer, recipe, shrink_seconds)
+            return tally, reducer.failure
     require(tally.graphs, f"no valid case could be drawn: {cases.rejected}")
     require(tally.elements and not tally.is_empty, f"no element could be judged: {tally.summary}")
     return tally, None
@@ -128,8 +130,8 @@ def check_shader(
     seed: int = 0,
     device: int | str | None = None,
     validate: bool = False,
-    shrink_seconds: float = 8,
-    timeout: float = TIMEOUT,
+    shrink_seconds: float = Settings.shrink_seconds,
+    timeout: float = Settings.timeout,
 ) -> Tally:
     """Run a GLSL or SPIR-V compute shader on generated cases, and raise Mismatch if it is wrong.
 
@@ -151,7 +153,7 @@ def check_shader(
     result = output if isinstance(output, Binding) else Binding(output)
     exact, attrs = callable(op) and not bound, attrs or {}
     if data is None:
-        data = ("whole",) if exact else _TAME if callable(op) else KINDS
+        data = ("whole",) if exact else _ORDINARY_KINDS if callable(op) else KINDS
     with _declared(op, bound, result.dtype or dtype) as name:
         cases = ShaderCases(
             name=Path(path).name,
@@ -173,13 +175,11 @@ def check_shader(
             resize=resize,
             zero_padding=zero_padding,
         )
-        with ShaderWorker(Target(device=device, validate=validate), timeout) as worker:
-            cases.limits = worker.limits
-            tally, smallest = _search(cases, worker, examples, sizes, seed, shrink_seconds)
-        if smallest is None:
+        with ChildProcess(Target(device=device, validate=validate), timeout) as child:
+            cases.limits = child.call(device_limits)
+            tally, failure = _search(cases, child, examples, sizes, seed, shrink_seconds)
+        if not failure:
             return tally
-        case, finding = smallest.case, smallest.verdict.finding
-        assert finding
-        details = [cases.launch(case)[1]]
-        details += [_NEEDS_BOUND] * (exact and finding.kind == Kind.WRONG_VALUE)
-        raise Mismatch(finding, *details, case=case)
+        case, finding, _ = failure
+        advice = _NEEDS_BOUND if exact and finding.kind == Kind.WRONG_VALUE else ""
+        raise Mismatch(finding, cases.launch(case)[1], advice, case=case)

@@ -6,17 +6,16 @@ from typing import Any
 import jinja2
 
 from texeltwin.backends.registry import Target
-from texeltwin.formats.case import load_case
-from texeltwin.fuzz.campaign.results import Results, replay_command
+from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.checks.model.report import Report
+from texeltwin.fuzz.gate.pyproject import replay_command
 from texeltwin.fuzz.printable import printable
 from texeltwin.fuzz.verdicts import error_map
 from texeltwin.reference.dtypes import DTYPES
-from texeltwin.reference.errors import Error
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES
+from texeltwin.reports.finding import MAX_LINES, FindingView, add_error_maps, campaign_view
 from texeltwin.reports.html.coverage import op_rows
 from texeltwin.reports.html.drawing import draw
-from texeltwin.reports.html.findings import MAX_LINES, Entry, add_error_maps
 
 MAX_ROWS = 400
 
@@ -42,26 +41,9 @@ def _render(template: str, **values: Any) -> str:
 
 
 def campaign_page(results: Results) -> str:
-    """Runs the findings' cases again, in a child process, for their error maps."""
-    campaign, entries = results.campaign, []
-    for cause, saved in results.findings.items():
-        entry = Entry(saved.finding, replay=replay_command(saved.path, campaign.target))
-        count = results.occurrences[cause]
-        times = "once" if count == 1 else f"{count:,} times"
-        entry.notes.append(
-            f"Seen {times}, first after {saved.seconds:.1f} s."
-            + " It did not repeat, so it was not shrunk." * saved.intermittent
-        )
-        if report := results.reports.get(cause):
-            entry.notes.append(f"Confirmed against eager PyTorch: {report}")
-        elif cause in results.reports:
-            entry.notes.append("Not confirmed against eager PyTorch.")
-        try:
-            entry.case = load_case(saved.path)
-        except (Error, OSError) as error:
-            entry.notes.append(f"The case cannot be read: {error}")
-        entries.append(entry)
-    add_error_maps(entries, campaign.target, campaign.timeout)
+    """A campaign's page. It runs the findings' cases again, for their error maps."""
+    entries = [campaign_view(results, cause) for cause in results.findings]
+    add_error_maps(entries, results.settings.target, results.settings.timeout)
     return _render(
         "campaign.html",
         results=results,
@@ -70,13 +52,13 @@ def campaign_page(results: Results) -> str:
         finished=not (results.error or results.interrupted),
         doubts=(),
         entries=entries,
-        ops=op_rows(results.tally, campaign.ops),
+        ops=op_rows(results.tally, results.ops),
     )
 
 
 def check_page(report: Report, model: str, target: Target, timeout: float) -> str:
-    """Runs the failing case again, in a child process, for its error map."""
-    entries = [Entry(finding) for finding in report.findings]
+    """A check's page. It runs the failing case again, for its error map."""
+    entries = [FindingView(finding) for finding in report.findings]
     if report.case:  # That of the first finding. The others are what fp16 does to the model.
         entries[0].case = report.case
         entries[0].replay = replay_command(report.path, target) if report.path else ""

@@ -1,0 +1,121 @@
+"""The reducer's passes. Each offers it cases that are simpler in one way."""
+
+import bisect
+import contextlib
+import time
+from collections.abc import Container, Iterator
+from dataclasses import replace
+
+from texeltwin.formats.case import Case, dumps
+from texeltwin.fuzz.generate.seeded import CaseDrawer, Recipe
+from texeltwin.fuzz.reduce.edits import cut_out, only, with_inputs_for
+from texeltwin.fuzz.reduce.reducer import Reducer, size
+from texeltwin.fuzz.reduce.shorter_dims import is_valid, with_shorter_dims
+from texeltwin.fuzz.reduce.traits import Traits
+from texeltwin.fuzz.verdicts.verdict import Failure
+from texeltwin.reference.errors import DataError, Error
+from texeltwin.reference.ops import OPS
+
+
+def redraw(reducer: Reducer, drawer: CaseDrawer, recipe: Recipe, seconds: float) -> None:
+    """Have Hypothesis shrink the draws that made the case."""
+    known: dict[int, bool] = {}
+
+    def fails(case: Case) -> bool:
+        if (key := hash(dumps(case))) not in known:  # Many different draws give one case.
+            known[key] = reducer.offer(case)
+        return known[key]
+
+    drawer.shrink(recipe, fails, seconds)
+
+
+def _blamed_parts(failure: Failure) -> Iterator[Case]:
+    case, finding, placements = failure
+    arguments = case.steps[finding.step] if case.steps else None
+    nodes = [node for node in case.graph.nodes if node.op in OPS]
+    blamed = [node for node in nodes if node.output in finding.covers]
+    # A crash, or a backend that cannot be observed, names no node: any one may fail alone.
+    suspects = [blamed] if finding.covers else [[node] for node in nodes]
+    if arguments is not None and len(case.graph.nodes) > 1:
+        with contextlib.suppress(DataError):
+            yield from (cut_out(case, x, arguments, placements) for x in suspects)
+    if finding.value in case.graph.bounds:
+        yield only(case, finding.value, [arguments])
+        yield only(case, finding.value, case.steps[: finding.step + 1])
+
+
+def cut_to_blamed(reducer: Reducer) -> None:
+    """Keep only the nodes that the finding blames, or else only what the wrong value needs."""
+    largest = size(reducer.failure.case)
+    any(size(x) < largest and reducer.offer(x) for x in _blamed_parts(reducer.failure))
+
+
+def bisect_nodes(reducer: Reducer) -> None:
+    """Find the earliest node whose result fails, then the latest start from which it does."""
+    case, finding, _ = reducer.failure
+    steps = case.steps[: finding.step + 1]
+    names = [node.output for node in case.graph.nodes if node.op in OPS]
+    if finding.value in names:
+        names = names[: names.index(finding.value) + 1]
+    bisect.bisect_left(names, True, key=lambda name: reducer.offer(only(case, name, steps)))
+    prefix = reducer.failure.case
+    nodes = [node for node in prefix.graph.nodes if node.op in OPS]
+
+    def passes_without(count: int) -> bool:
+        try:
+            return not reducer.offer(with_inputs_for(prefix, nodes[:count]))
+        except DataError:
+            return True
+
+    if not prefix.graph.states and len(prefix.graph.outputs) == 1:
+        bisect.bisect_left(range(1, len(nodes)), True, key=passes_without)
+    if len(left := [x for x in reducer.failure.case.graph.nodes if x.op in OPS]) > 1:
+        remark = f"It takes {len(left)} nodes to go wrong, from {left[0].label} to {left[-1].label}"
+        covers = tuple(x.output for x in left)
+        reducer.failure = reducer.failure.with_finding(covers=covers, remark=remark)
+
+
+def _with_fewer_nodes(case: Case, step: int) -> Iterator[Case]:
+    graph, arguments = case.graph, (case.steps and case.steps[step]) or ()
+    nodes = [node for node in graph.nodes if node.op in OPS]
+    if len(graph.outputs) > 1 or len(nodes) > 1:
+        parts = (only(case, node.output, case.steps) for node in nodes)
+        yield from (x for x in parts if size(x) < size(case) or len(graph.outputs) > 1)
+    if len(graph.outputs) > 1 or graph.states or not nodes:
+        return
+    with contextlib.suppress(DataError):
+        if len(case.steps) > 1 or graph.infer(arguments) != graph.bounds:
+            yield cut_out(case, nodes, arguments)
+        yield from (with_inputs_for(case, [node]) for node in nodes[:-1])
+    if len(case.steps) > 1:
+        yield replace(case, steps=(arguments,))
+
+
+def drop_nodes(reducer: Reducer) -> None:
+    """Take away nodes, outputs, steps and resizing, one at a time, until none can go."""
+    while True:
+        case, finding, _ = reducer.failure
+        if not any(map(reducer.offer, _with_fewer_nodes(case, finding.step))):
+            return
+
+
+def remove_traits(reducer: Reducer, traits: Traits, first: Container[str] = ()) -> None:
+    """Take away each trait that the failure does not need, starting with those in `first`."""
+    for _, remove in sorted(traits(reducer.failure.case).items(), key=lambda x: x[0] not in first):
+        with contextlib.suppress(Error):
+            reducer.offer(remove(reducer.failure.case))
+
+
+def shorten_dims(reducer: Reducer, deadline: float) -> bool:
+    """Cut dims short, each cut from the last one accepted. Gives whether it finished in time."""
+    case, rejected = reducer.failure.case, set[object]()
+    while True:
+        for key, smaller in with_shorter_dims(case, rejected):
+            if time.monotonic() > deadline:
+                return False
+            if is_valid(smaller) and reducer.offer(smaller):
+                case = smaller
+                break
+            rejected.add(key)
+        else:
+            return True
