@@ -101,7 +101,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile |
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    """Read from the reports, since under xdist this process has no device."""
+    """Print the devices and counts. They come from the reports, since xdist's workers had them."""
     # Each phase of a test repeats its properties.
     reports = (x for own in terminalreporter.stats.values() for x in own)
     calls = (x for x in reports if getattr(x, "when", "") == "call")
@@ -110,9 +110,6 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
         return
     from texeltwin.fuzz.verdicts.tally import Tally
 
-    total = Tally()
-    for replay in replays:
-        total += Tally(**replay[_COUNTS_PROPERTY])
     for device in sorted({x[_DEVICE_PROPERTY] for x in replays}):
         terminalreporter.write_line(f"texeltwin replayed cases on {device}")
-    terminalreporter.write_line(total.summary)
+    terminalreporter.write_line(Tally.total(Tally(**x[_COUNTS_PROPERTY]) for x in replays).summary)

@@ -11,10 +11,10 @@ _UNSAFE = re.compile(
 
 
 def printable(text: str) -> str:
-    """With each unsafe character spelt as Python would, such as \\x1b."""
+    """The text, with each unsafe character spelt as Python would, such as \\x1b."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def one_line(name: object) -> str:
-    """For a name or a path, which could otherwise forge the line after its own."""
+    """A name or path with newlines escaped too, so that it cannot forge another line."""
     return printable(str(name)).replace("\n", "\\n")

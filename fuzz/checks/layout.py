@@ -23,7 +23,7 @@ from texeltwin.reference.prepack import CONV_METHODS, conv_packed_sizes, prepack
 AXIS_MAPS = tuple(
     (*axes, concat) for axes in itertools.permutations(range(3)) for concat in range(3)
 )
-# Every shape with sides up to the first and elements up to the second is tried.
+# Every shape is tried that has sides up to _SIDE and up to _NUMEL elements.
 _SIDE, _NUMEL = 9, 48
 # Then these, cut to each rank: no two sides are alike, and each in turn spans many texels.
 _LARGER = ((3, 5, 6, 7), (2, 3, 5, 17), (2, 3, 18, 5), (2, 19, 3, 5), (13, 2, 3, 5))
@@ -65,15 +65,16 @@ def _layouts(
 
 
 def _numbered(shape: Shape) -> Array:
-    """From 1, so that a value tells which element it is, and 0 is padding."""
+    """An array that counts from 1, so that a value tells which element it is and 0 is padding."""
     return np.arange(1, math.prod(shape) + 1, dtype=np.float32).reshape(shape)
 
 
-def _named(layout: Layout) -> str:
+def _layout_text(layout: Layout) -> str:
     text = f"Layout({layout.sizes}, packed_dim={layout.packed_dim}, storage={layout.storage!r}"
     if not layout.is_texture:
         return f"{text}, dim_order={layout.dim_order})"
-    return text + f", axis_map={layout.axis_map}" * (layout.axis_map != DEFAULT_AXIS_MAP) + ")"
+    is_default = layout.axis_map == DEFAULT_AXIS_MAP
+    return f"{text})" if is_default else f"{text}, axis_map={layout.axis_map})"
 
 
 def _call(function: Function, subject: str, *arguments: Any) -> Any:
@@ -83,14 +84,10 @@ def _call(function: Function, subject: str, *arguments: Any) -> Any:
         raise Mismatch(Finding(Kind.RAISED, f"{subject}: {error!r}")) from error
 
 
-def _differs(got: Array, expected: Array) -> Array:
-    return np.asarray((got != expected) & ~(np.isnan(got) & np.isnan(expected)))
-
-
 def _compare(
     got: Array, array: Array, pack: Function, subject: str, zero_padding: bool
 ) -> Finding | None:
-    """`got` may be flat, or lack the axes of size 1."""
+    """Compare `got` with the packed array. It may be flat, or lack the axes of size 1."""
     expected, numbers = pack(array), pack(np.arange(1, array.size + 1).reshape(array.shape))
     if got.dtype.kind not in "biuf":
         return Finding(Kind.WRONG_SHAPE, f"{subject} is stored as numbers, not as {got!r:.60}")
@@ -99,7 +96,8 @@ def _compare(
             Kind.WRONG_SHAPE, f"{subject} is stored as {expected.shape}, not {got.shape}"
         )
     got = got.reshape(expected.shape)
-    wrong = _differs(got, expected) & ((numbers > 0) | zero_padding)
+    differs = (got != expected) & ~(np.isnan(got) & np.isnan(expected))
+    wrong = differs & ((numbers > 0) | zero_padding)
     if not wrong.any():
         return None
 
@@ -108,7 +106,7 @@ def _compare(
 
     at = tuple(map(int, np.argwhere(wrong)[0]))
     message = f"{subject}: {wrong.sum()} of {wrong.size} stored elements differ."
-    message += " The first is padding." * (not numbers[at])
+    message += "" if numbers[at] else " The first is padding."
     if len(sources := np.flatnonzero(array == got[at])) == 1:
         message += f" The first holds element {element(sources[0])}."
     return Finding(
@@ -122,13 +120,13 @@ def _compare(
 
 
 def _check_pack(pack: Function, layout: Layout, zero_padding: bool) -> Finding | None:
-    array, subject = _numbered(layout.sizes), _named(layout)
+    array, subject = _numbered(layout.sizes), _layout_text(layout)
     got = np.asarray(_call(pack, subject, array.copy(), layout))
     return _compare(got, array, layout.pack, subject, zero_padding)
 
 
 def _check_unpack(unpack: Function, layout: Layout) -> Finding | None:
-    array, subject = _numbered(layout.sizes), _named(layout)
+    array, subject = _numbered(layout.sizes), _layout_text(layout)
     got = np.asarray(_call(unpack, subject, layout.pack(array), layout))
     if got.shape != array.shape:
         return Finding(Kind.WRONG_SHAPE, f"{subject} was unpacked to shape {got.shape}")
@@ -147,7 +145,7 @@ def _check_unpack(unpack: Function, layout: Layout) -> Finding | None:
 
 
 def _check_indexing(function: Function, layout: Layout, inverse: bool) -> Finding | None:
-    subject = _named(layout)
+    subject = _layout_text(layout)
     for index in np.ndindex(layout.sizes):
         position = layout.position(index)
         given, expected = (position, index) if inverse else (index, position)
@@ -188,10 +186,12 @@ def _read(dump: Any, dtype: np.dtype[Any]) -> Array:
 def _packings(shape: Shape) -> Iterator[tuple[str, Function]]:
     """Every way that we know of to store this shape, the most usual first."""
     for axes in (DEFAULT_AXIS_MAP, *AXIS_MAPS):
-        yield from ((_named(x), x.pack) for x in _layouts([shape], "texture_3d", range(3), [axes]))
+        yield from (
+            (_layout_text(x), x.pack) for x in _layouts([shape], "texture_3d", range(3), [axes])
+        )
     for packed_dim in range(max(len(shape), 1)):
         layout = Layout(shape, packed_dim, "buffer")
-        yield _named(layout), layout.pack
+        yield _layout_text(layout), layout.pack
     for method in CONV_METHODS:
         try:
             conv_packed_sizes(shape, method)
@@ -202,15 +202,17 @@ def _packings(shape: Shape) -> Iterator[tuple[str, Function]]:
 
 def _check_dump(dump: Any, array: Array, layout: Layout | None, zero_padding: bool) -> list[str]:
     got = _read(dump, array.dtype)
-    packings = dict(_packings(array.shape)) | ({_named(layout): layout.pack} if layout else {})
+    packings = dict(_packings(array.shape)) | (
+        {_layout_text(layout): layout.pack} if layout else {}
+    )
     matches = [x for x, pack in packings.items() if not _compare(got, array, pack, x, False)]
     if layout:
-        finding = _compare(got, array, layout.pack, _named(layout), zero_padding)
+        finding = _compare(got, array, layout.pack, _layout_text(layout), zero_padding)
     else:
         message = f"a dump of shape {got.shape}, for an array of shape {array.shape}"
         finding = None if matches else Finding(Kind.WRONG_LAYOUT, message)
     if finding:
-        more = f" and {len(matches) - 3} more" * (len(matches) > 3)
+        more = f" and {len(matches) - 3} more" if len(matches) > 3 else ""
         named = f"{', '.join(matches[:3])}{more}" or "no known layout"
         raise Mismatch(finding, f"Padding aside, the dump matches {named}.")
     return matches

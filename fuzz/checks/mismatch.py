@@ -17,7 +17,7 @@ def data_lines(case: Case, step: int) -> Iterator[str]:
 
 
 class Mismatch(AssertionError):
-    """Not an `Error`: that means that the check could not be made, and this that it failed."""
+    """A check has failed. An `Error` would mean that it could not be made."""
 
     def __init__(self, finding: Finding, *details: str, case: Case | None = None) -> None:
         if case:

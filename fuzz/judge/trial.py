@@ -32,7 +32,7 @@ def _resizes(before: Metas, after: Metas) -> Iterator[str]:
 
 def _reversed(case: Case, arguments: Arguments) -> Arguments:
     """The same values in reverse, so that an answer kept from the last run is wrong."""
-    read = {node.inputs[0] for node in case.graph.nodes if node.op == "item"}
+    read = {node.inputs[0] for node in case.graph.nodes if node.reads_data}
     return [
         a if isinstance(a, int) or x.name in read else arranged(np.flip(a), arrangement(a))
         for x, a in zip(case.graph.inputs, arguments)

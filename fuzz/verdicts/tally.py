@@ -1,7 +1,8 @@
 """Counts of what was checked, and of what that reached."""
 
+import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -114,6 +115,10 @@ class Tally:
         for op, share in other.bound_used.items():
             self.note_share(op, share)
         return self
+
+    @classmethod
+    def total(cls, tallies: Iterable[Self]) -> Self:
+        return functools.reduce(cls.__iadd__, tallies, cls())
 
     def plain(self) -> dict[str, Any]:
         plain = dict(vars(self))

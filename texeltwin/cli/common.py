@@ -1,55 +1,20 @@
-"""What the commands share: options and settings."""
+"""Turns what the user typed into settings, models and layouts."""
 
 import os
+import re
 import sys
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from texeltwin.fuzz.settings import Settings
 
-BackendOption = Annotated[
-    str,
-    typer.Option(
-        help="What to test: vulkan, reference, torch, executorch-vulkan, executorch-xnnpack, "
-        "executorch-portable, module:object, or the name of an installed entry point."
-    ),
-]
-DeviceOption = Annotated[
-    str | None, typer.Option(help="A number from `texeltwin devices`, or part of a device's name.")
-]
-ShadersOption = Annotated[
-    Path | None,
-    typer.Option(
-        exists=True,
-        file_okay=False,
-        help="A folder of files that replace the built-in shaders of the same name.",
-    ),
-]
-ValidateOption = Annotated[
-    bool,
-    typer.Option(
-        "--validate/--no-validate", help="Turn the validation layer's messages into findings."
-    ),
-]
-TimeoutOption = Annotated[
-    float,
-    typer.Option(
-        min=0.1, max=86400, help="Seconds after which a run has hung. Compiling gets ten times."
-    ),
-]
-JsonOption = Annotated[
-    Path | None, typer.Option("--json", dir_okay=False, help="Also write the result to this file.")
-]
-JunitOption = Annotated[Path | None, typer.Option(dir_okay=False, help="Write JUnit XML here.")]
-MarkdownOption = Annotated[
-    Path | None, typer.Option(dir_okay=False, help="Write a summary in Markdown here.")
-]
-HtmlOption = Annotated[
-    Path | None, typer.Option(dir_okay=False, help="Write a self-contained report here.")
-]
-OutOption = Annotated[Path, typer.Option(file_okay=False, help="Where to save failing cases.")]
+if TYPE_CHECKING:
+    from texeltwin.reference import Graph, Options
+    from texeltwin.reference.protocol import Arguments
 
 
 def settings_with(context: typer.Context, **options: Any) -> Settings:
@@ -77,3 +42,39 @@ def require_writable(*paths: Path | None) -> None:
         there = next(x for x in (path, *path.parents) if x.exists())
         require(there == path or there.is_dir(), f"cannot write {path}: {there} is not a folder")
         require(os.access(there, os.W_OK), f"cannot write {path}: {there} is read-only")
+
+
+def open_model(
+    model: Path, method: str | None, weights: list[Path] | None, inputs: list[Path] | None
+) -> "tuple[Graph, list[Arguments]]":
+    from texeltwin.formats.arrays import load_inputs
+    from texeltwin.formats.load import load
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        graph = load(model, method=method, weights=weights)
+    for warning in caught:
+        print(f"warning: {warning.message}", file=sys.stderr)
+    return graph, load_inputs(inputs, graph.inputs) if inputs else []
+
+
+def one_of(choices: Sequence[str], text: str, option: str) -> str:
+    """The choice that `text` names, also cut short or in ExecuTorch's spelling (kWidthPacked)."""
+    from texeltwin.reference import Error
+
+    word = re.sub(r"^(k|tensor)|packed$", "", re.sub(r"[\W_]", "", text.lower()))
+    matches = [x for x in choices if x.replace("_", "").startswith(word)]
+    if len(matches) != 1:
+        raise Error(f"{option} must be one of {', '.join(choices)}, not {text!r}")
+    return matches[0]
+
+
+def layout_options(storage: str | None, packed: str | None) -> "Options":
+    from texeltwin.reference import Options
+    from texeltwin.reference.layout import PACKED_DIMS, STORAGES
+
+    numbered = {str(i): name for i, name in enumerate(PACKED_DIMS)}
+    name = None if packed is None else one_of(PACKED_DIMS, numbered.get(packed, packed), "--packed")
+    return Options(
+        None if storage is None else one_of(STORAGES, storage, "--storage"),
+        None if name is None else PACKED_DIMS.index(name),
+    )

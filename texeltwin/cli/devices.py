@@ -2,12 +2,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from texeltwin.cli.common import JsonOption
+from texeltwin.cli import args
 from texeltwin.reports.output import write_json
 
 
 def _devices() -> Iterator[dict[str, Any]]:
-    """Importing these is what finds that the loader is missing."""
+    """Print and give each device. The imports are inside, since they fail with no loader."""
     from texeltwin.accelerated.vulkan.device import Device
     from texeltwin.accelerated.vulkan.instance import Instance
 
@@ -16,7 +16,7 @@ def _devices() -> Iterator[dict[str, Any]]:
     for number in range(count):
         with closing(Device(number)) as device:
             limits = {name: int(value) for name, value in vars(device.limits).items()}
-            print(f"{number}: {device.adapter.description}" + ", the default" * (number == 0))
+            print(f"{number}: {device.adapter.description}{'' if number else ', the default'}")
             print("   " + ", ".join(f"{name} {value}" for name, value in limits.items()))
             yield {"name": device.adapter.name, "kind": device.adapter.kind, "limits": limits}
 
@@ -38,7 +38,7 @@ def _compiler() -> str:
     return str(folder)
 
 
-def devices(json: JsonOption = None) -> None:
+def devices(json: args.Json = None) -> None:
     """List the Vulkan devices, or say what is missing and how to get it."""
     from texeltwin.reference.errors import DeviceError
 

@@ -8,20 +8,8 @@ from typing import Annotated
 
 import typer
 
-from texeltwin.cli.common import (
-    BackendOption,
-    DeviceOption,
-    HtmlOption,
-    JsonOption,
-    JunitOption,
-    MarkdownOption,
-    OutOption,
-    ShadersOption,
-    TimeoutOption,
-    ValidateOption,
-    require_writable,
-    settings_with,
-)
+from texeltwin.cli import args
+from texeltwin.cli.common import require_writable, settings_with
 from texeltwin.fuzz.generate.tiers import SIZES
 from texeltwin.fuzz.settings import Settings
 
@@ -135,25 +123,25 @@ def fuzz(
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Run only the I-th of N parts, from 1.")
     ] = None,
-    backend: BackendOption = Settings.backend,
+    backend: args.Backend = Settings.backend,
     export: Annotated[
         bool, typer.Option("--export", help="Go through ExecuTorch's exporter, to test it as well.")
     ] = False,
-    device: DeviceOption = None,
-    shaders: ShadersOption = None,
-    validate: ValidateOption = False,
-    out: OutOption = Settings.out,
+    device: args.Device = None,
+    shaders: args.Shaders = None,
+    validate: args.Validate = False,
+    out: args.Out = Settings.out,
     shrink_seconds: Annotated[
         float, typer.Option(min=0, help="The most to spend on shrinking each finding.")
     ] = Settings.shrink_seconds,
     max_findings: Annotated[
         int | None, typer.Option(min=1, help="Stop a worker after this many findings.")
     ] = None,
-    timeout: TimeoutOption = Settings.timeout,
-    json: JsonOption = None,
-    junit: JunitOption = None,
-    markdown: MarkdownOption = None,
-    html: HtmlOption = None,
+    timeout: args.Timeout = Settings.timeout,
+    json: args.Json = None,
+    junit: args.Junit = None,
+    markdown: args.Markdown = None,
+    html: args.Html = None,
 ) -> None:
     """Generate graphs, run them on a backend, and check every result against the reference."""
     from texeltwin.backends.registry import EXPORT, executorch_runtime

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from texeltwin.cli.common import JsonOption
-from texeltwin.cli.model import layout_options, one_of
+from texeltwin.cli import args
+from texeltwin.cli.common import layout_options, one_of
 from texeltwin.reports.output import write_json
 
 _BUFFER_FACTS = ("dim_order", "strides", "unsqueezed_strides")
@@ -64,7 +64,7 @@ def layout(
     svg: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Also draw it in this file.")
     ] = None,
-    json: JsonOption = None,
+    json: args.Json = None,
 ) -> None:
     """Explain and draw a layout."""
     from texeltwin.reference.errors import require

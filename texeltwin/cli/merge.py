@@ -3,15 +3,8 @@ from typing import Annotated
 
 import typer
 
-from texeltwin.cli.common import (
-    HtmlOption,
-    JsonOption,
-    JunitOption,
-    MarkdownOption,
-    OutOption,
-    require_writable,
-    settings_with,
-)
+from texeltwin.cli import args
+from texeltwin.cli.common import require_writable, settings_with
 from texeltwin.fuzz.settings import Settings
 
 
@@ -23,11 +16,11 @@ def merge(
             exists=True, file_okay=False, help="The shards' --out folders, or one that holds them."
         ),
     ],
-    out: OutOption = Settings.out,
-    json: JsonOption = None,
-    junit: JunitOption = None,
-    markdown: MarkdownOption = None,
-    html: HtmlOption = None,
+    out: args.Out = Settings.out,
+    json: args.Json = None,
+    junit: args.Junit = None,
+    markdown: args.Markdown = None,
+    html: args.Html = None,
 ) -> None:
     """Join the results of `fuzz --shard`, keeping the smallest case of each cause."""
     from texeltwin.fuzz.campaign import shards

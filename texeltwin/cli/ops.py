@@ -1,6 +1,6 @@
 from typing import Any
 
-from texeltwin.cli.common import JsonOption
+from texeltwin.cli import args
 from texeltwin.reports.output import write_json
 
 
@@ -9,19 +9,16 @@ def core_ops() -> list[dict[str, Any]]:
     from texeltwin.fuzz.generate.plan import combinations
     from texeltwin.reference.ops import OPS
 
-    rows = []
-    for name, op in OPS.items():
-        storages = list(dict.fromkeys(focus.storage for focus in combinations([name])))
-        family = op.shape.__module__.rpartition(".")[2]
-        rows.append(
-            {
-                "op": name,
-                "family": family,
-                "dtypes": op.dtypes,
-                "storages": storages,
-                "resize": True,
-            }
-        )
+    rows = [
+        {
+            "op": name,
+            "family": op.shape.__module__.rpartition(".")[2],
+            "dtypes": op.dtypes,
+            "storages": list(dict.fromkeys(x.storage for x in combinations([name]))),
+            "resize": True,
+        }
+        for name, op in OPS.items()
+    ]
     return sorted(rows, key=lambda row: (row["family"], row["op"]))
 
 
@@ -29,18 +26,12 @@ def markdown() -> str:
     """The table of docs/ops.md."""
     lines = ["| Op | Family | Dtypes | Storage of the result | Resize |", "|---|---|---|---|---|"]
     for row in core_ops():
-        cells = [
-            f"`{row['op']}`",
-            row["family"],
-            ", ".join(row["dtypes"]),
-            ", ".join(row["storages"]),
-            "yes",
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
+        dtypes, storages = ", ".join(row["dtypes"]), ", ".join(row["storages"])
+        lines.append(f"| `{row['op']}` | {row['family']} | {dtypes} | {storages} | yes |")
     return "\n".join(lines)
 
 
-def ops(json: JsonOption = None) -> None:
+def ops(json: args.Json = None) -> None:
     """List the ops, with their dtypes, storages and resize support."""
     from texeltwin.formats.aten import RULES
 

@@ -7,20 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from texeltwin.cli.common import DeviceOption, JsonOption, ShadersOption, require_writable
-from texeltwin.cli.model import (
-    InputsOption,
-    MethodOption,
-    ModelArgument,
-    PackedOption,
-    PrecisionOption,
-    StorageOption,
-    WeightsOption,
-    layout_options,
-    open_model,
-    print_table,
-)
+from texeltwin.cli import args
+from texeltwin.cli.common import layout_options, open_model, require_writable
 from texeltwin.reports.output import write_json
+from texeltwin.reports.terminal import print_table
 
 if TYPE_CHECKING:
     from texeltwin.reference.protocol import Timing
@@ -64,20 +54,20 @@ def _chrome_trace(
 
 
 def profile(
-    model: ModelArgument,
-    inputs: InputsOption = None,
-    precision: PrecisionOption = None,
-    method: MethodOption = None,
-    weights: WeightsOption = None,
-    storage: StorageOption = None,
-    packed: PackedOption = None,
-    device: DeviceOption = None,
-    shaders: ShadersOption = None,
+    model: args.Model,
+    inputs: args.Inputs = None,
+    precision: args.Precision = None,
+    method: args.Method = None,
+    weights: args.Weights = None,
+    storage: args.Storage = None,
+    packed: args.Packed = None,
+    device: args.Device = None,
+    shaders: args.Shaders = None,
     runs: Annotated[int, typer.Option(min=1, help="Each time is the median of this many.")] = 5,
     trace: Annotated[
         Path, typer.Option(dir_okay=False, help="Where to write the Chrome trace.")
     ] = Path("trace.json"),
-    json: JsonOption = None,
+    json: args.Json = None,
 ) -> None:
     """Time each shader of a model on the device's own clock."""
     from texeltwin.accelerated.runtime.backend import VulkanBackend
@@ -94,18 +84,11 @@ def profile(
         timings = _medians([program.profile(arguments) for _ in range(runs)])
     totals, total = _by_shader(timings), sum(x.duration for x in timings)
     print(f"Profiled {model} on {backend.description}\n")
-    print_table(
-        ("ms", "share", "dispatches", "shader"),
-        (
-            (
-                f"{x['seconds'] * 1e3:.3f}",
-                f"{x['seconds'] / (total or 1):.1%}",
-                str(x["dispatches"]),
-                x["shader"],
-            )
-            for x in totals
-        ),
-    )
+    rows = [
+        (f"{seconds * 1e3:.3f}", f"{seconds / (total or 1):.1%}", count, shader)
+        for shader, count, seconds in (x.values() for x in totals)
+    ]
+    print_table(("ms", "share", "dispatches", "shader"), rows)
     print(f"\n{total * 1e3:.3f} ms in {len(timings)} dispatches, with a barrier after each")
     origins = {node.output: node.origin for node in graph.nodes}
     write_json(trace, _chrome_trace(backend.description, timings, origins))

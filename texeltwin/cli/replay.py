@@ -4,25 +4,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from texeltwin.cli.common import (
-    BackendOption,
-    DeviceOption,
-    JsonOption,
-    JunitOption,
-    MarkdownOption,
-    ShadersOption,
-    TimeoutOption,
-    ValidateOption,
-    require_writable,
-    settings_with,
-)
+from texeltwin.cli import args
+from texeltwin.cli.common import require_writable, settings_with
 from texeltwin.fuzz.printable import one_line
 from texeltwin.fuzz.settings import Settings
 from texeltwin.reports.output import Status, write_json
 
 if TYPE_CHECKING:
     from texeltwin.fuzz.gate.replay import Outcome
-    from texeltwin.fuzz.verdicts.tally import Tally
 
 
 def _case_files(paths: list[Path]) -> list[Path]:
@@ -36,15 +25,6 @@ def _case_files(paths: list[Path]) -> list[Path]:
             files.setdefault(file.resolve(), file)
     require(files, f"no {SUFFIX} files in {', '.join(map(str, paths))}")
     return list(files.values())
-
-
-def _total(outcomes: list["Outcome"]) -> "Tally":
-    from texeltwin.fuzz.verdicts.tally import Tally
-
-    total = Tally()
-    for outcome in outcomes:
-        total += outcome.tally
-    return total
 
 
 def _plain(outcomes: list["Outcome"]) -> dict[str, Any]:
@@ -63,7 +43,6 @@ def _plain(outcomes: list["Outcome"]) -> dict[str, Any]:
         "known": details(Grade.KNOWN),
         "fixed": list(details(Grade.FIXED)),
         "not_run": details(Grade.NOT_RUN),
-        **_total(outcomes).element_counts,
     }
 
 
@@ -75,18 +54,19 @@ def replay(
             exists=True, help="Saved cases, or folders of them.  [default: from pyproject.toml]"
         ),
     ] = None,
-    backend: BackendOption = Settings.backend,
-    device: DeviceOption = None,
-    shaders: ShadersOption = None,
-    validate: ValidateOption = False,
-    timeout: TimeoutOption = Settings.timeout,
-    json: JsonOption = None,
-    junit: JunitOption = None,
-    markdown: MarkdownOption = None,
+    backend: args.Backend = Settings.backend,
+    device: args.Device = None,
+    shaders: args.Shaders = None,
+    validate: args.Validate = False,
+    timeout: args.Timeout = Settings.timeout,
+    json: args.Json = None,
+    junit: args.Junit = None,
+    markdown: args.Markdown = None,
 ) -> None:
     """Run saved cases again: the regression gate."""
     from texeltwin.fuzz.child_process import ChildProcess
     from texeltwin.fuzz.gate.replay import Gate, Grade, Outcome
+    from texeltwin.fuzz.verdicts.tally import Tally
     from texeltwin.reference.errors import require
     from texeltwin.reports.summary import Summary, counted
 
@@ -109,16 +89,17 @@ def replay(
                 line = f"{outcome.grade if is_good else outcome.grade.upper()} {one_line(file)}"
                 if outcome.tally.weak or outcome.tally.unjudged:
                     line += f": {outcome.tally.summary}"
-                print(line + f"\n  {outcome.detail}" * bool(outcome.detail), flush=True)
+                print(f"{line}\n  {outcome.detail}" if outcome.detail else line, flush=True)
     except BaseException as error:  # The reports of a gate that could not run must not look clean.
         why = str(error) or "interrupted"
         outcomes += [Outcome(str(file), Grade.NOT_RUN, why) for file in files[len(outcomes) :]]
         raise
     finally:
-        facts = [_total(outcomes).summary, counted(outcomes)]
+        total = Tally.total(x.tally for x in outcomes)
+        facts = [total.summary, counted(outcomes)]
         print(*facts, sep="\n")
         plain = _plain(outcomes)
-        write_json(json, {"devices": devices, **plain})
+        write_json(json, {"devices": devices, **plain, **total.element_counts})
         summary = Summary("replay", devices, facts, outcomes, time.monotonic() - start)
         summary.write(junit, markdown)
     require(not plain["not_run"], "\n".join(plain["not_run"].values()))

@@ -3,19 +3,20 @@ from typing import Annotated
 
 import typer
 
-from texeltwin.cli.common import DeviceOption, ShadersOption
-from texeltwin.cli.model import MethodOption, ModelArgument, WeightsOption, open_model, print_table
+from texeltwin.cli import args
+from texeltwin.cli.common import open_model
+from texeltwin.reports.terminal import print_table
 
 
 def source(
-    model: ModelArgument,
+    model: args.Model,
     dispatch: Annotated[
         int | None, typer.Argument(help="A dispatch's number. Without it, they are listed.")
     ] = None,
-    method: MethodOption = None,
-    weights: WeightsOption = None,
-    device: DeviceOption = None,
-    shaders: ShadersOption = None,
+    method: args.Method = None,
+    weights: args.Weights = None,
+    device: args.Device = None,
+    shaders: args.Shaders = None,
 ) -> None:
     """Print a kernel's whole GLSL, with the parameters and accessors that the host generates."""
     from texeltwin.accelerated.runtime.backend import VulkanBackend

@@ -1,4 +1,4 @@
-"""A run of the gate as JUnit XML, and as Markdown."""
+"""A campaign or a replay as JUnit XML, and as Markdown."""
 
 import re
 import textwrap
@@ -21,7 +21,7 @@ _ELEMENTS = {
 
 
 def _text(text: str) -> str:
-    """As one line of Markdown that shows these very characters."""
+    """The text as one line of Markdown, with its special characters escaped."""
     return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", " ".join(text.split()))
 
 

@@ -2,9 +2,10 @@
 
 import io
 import sys
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from texeltwin.fuzz.printable import printable
+from texeltwin.fuzz.printable import one_line, printable
 
 
 class _Escaping(io.TextIOBase):
@@ -29,12 +30,20 @@ class _Escaping(io.TextIOBase):
 
 
 def unescaped(stream: TextIO) -> TextIO:
-    """For Rich, whose colours and cursor moves are control characters. Escape what it is given."""
+    """The raw stream, for Rich's colours and cursor moves. The caller must escape the text."""
     return stream.stream if isinstance(stream, _Escaping) else stream
 
 
 def escape_output() -> None:
-    """From now on, so that it also covers warnings, usage errors and tracebacks."""
+    """Escape all output from now on, which also covers warnings, usage errors and tracebacks."""
     # A bare CI container may have an ASCII locale, and file names and reasons may be anything.
     unescaped(sys.stdout).reconfigure(errors="backslashreplace")  # type: ignore[attr-defined]
     sys.stdout, sys.stderr = _Escaping(unescaped(sys.stdout)), _Escaping(unescaped(sys.stderr))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print plain columns, which no terminal's width cuts short and which `grep` can read."""
+    lines = [list(map(one_line, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())

@@ -22,7 +22,7 @@ _MAX_PREPACKED = 1 << 26
 _TERMINAL_ROWS, _TITLE_WIDTH = 16, 12
 # A buffer is shown in fours as well, with this many to a row.
 _BUFFER_ROW = 8
-# One for each place along the packed dim, in turn.
+# Successive indices along the packed dim get successive colours.
 _COLOURS = ("#4e9be6", "#e6894e", "#4eb57a", "#c76fd6", "#c9ae3c", "#49b9c2", "#e0667a")
 _PADDING_COLOUR = "#8a8a8a"
 # In the SVG's pixels. Planes are set side by side up to the page's width.
@@ -32,7 +32,7 @@ Lane = Shape | None
 
 
 class Weight(NamedTuple):
-    # As PyTorch holds it.
+    # The weight as PyTorch holds it.
     source: Layout
     method: str
     groups: int
@@ -47,7 +47,7 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Grid:
     layout: Layout
-    # What it holds, if it is prepacked.
+    # The convolution weight that the layout holds, if it is a prepacked one.
     weight: Weight | None = None
 
     @functools.cached_property
@@ -140,7 +140,7 @@ def _label(lane: Lane) -> str:
 
 
 def print_grid(grid: Grid) -> None:
-    """As much as suits a terminal."""
+    """Print as much of the grid as fits a terminal."""
     console = Console(file=unescaped(sys.stdout), soft_wrap=True, highlight=False, markup=False)
     width = grid.label_width + 2
     columns = grid.columns(max((console.width - _TITLE_WIDTH) // width, 1))
@@ -156,7 +156,7 @@ def print_grid(grid: Grid) -> None:
         console.print()
     layout = grid.layout
     if len(rows) > _TERMINAL_ROWS or (layout.is_texture and layout.extents[0] > len(columns)):
-        svg = "--svg, " * (layout.staging_numel <= MAX_DRAWN)
+        svg = "--svg, " if layout.staging_numel <= MAX_DRAWN else ""
         console.print(f"This is only part of it: see {svg}--element and --texel.")
 
 

@@ -35,7 +35,7 @@ class Drift:
     error: float
     # How many elements are finite in fp32 alone.
     overflows: int
-    # It overflows, or its error is over the tolerance.
+    # Whether it overflows, or its error is over the tolerance.
     lost: bool
 
     @property
@@ -48,7 +48,7 @@ class Drift:
 
     @property
     def is_saturated(self) -> bool:
-        """It holds a constant that was cut down to fp16's range, as a mask of -1e9 is."""
+        """Whether it holds a constant that was clamped to fp16's range, as a mask of -1e9 is."""
         return self.peak > _LARGEST and not self.overflows
 
 

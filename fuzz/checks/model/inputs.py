@@ -35,7 +35,7 @@ def _moved(sizes: Sizes, places: Sequence[tuple[int, int]], size: int) -> Sizes:
 
 
 def _towards(graph: Graph, target: Sizes) -> Sizes:
-    """As near to `target` as the graph allows.
+    """Input sizes as near to `target` as the graph allows.
 
     A .pte does not say which dims vary or are tied. Those that are tied have one bound, so each
     such group is moved as far as it can be: all of it, or else the largest part that works.
@@ -71,7 +71,7 @@ def generated(graph: Graph, sizes: Sizes, seed: int = 0) -> Arguments:
         if node.op in _INDEXING
     ]
     # An integer that a shape may depend on takes a value that the graph is known to accept.
-    read = {node.inputs[0]: node.attrs["example"] for node in graph.nodes if node.op == "item"}
+    read = {node.inputs[0]: node.attrs["example"] for node in graph.nodes if node.reads_data}
 
     def draw(x: Input | IntInput, shape: Shape | int) -> Array | int:
         if isinstance(x, IntInput) or isinstance(shape, int):
@@ -87,7 +87,7 @@ def generated(graph: Graph, sizes: Sizes, seed: int = 0) -> Arguments:
 
 
 def _resized(x: Array | int, shape: Shape | int) -> Array | int:
-    """Cropped or repeated, so that the values stay like those that the user gave."""
+    """The input cropped or repeated, so that its values stay like those that the user gave."""
     if isinstance(x, int) or isinstance(shape, int):
         return int(np.asarray(shape))
     places = np.ix_(*(np.arange(new) % old for old, new in zip(x.shape, shape)))

@@ -1,4 +1,4 @@
-"""What checking a model gives."""
+"""The result of checking a model."""
 
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field, replace
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def _worst(rows: Collection[T], count: int, key: Callable[[T], Any]) -> list[T]:
-    """In their own order. Of equally bad ones, the earlier are kept."""
+    """The `count` worst rows, in their own order. Of equally bad ones, the earlier are kept."""
     ranked = sorted(enumerate(rows), key=lambda x: key(x[1]), reverse=True)
     return [row for _, row in sorted(ranked[:count], key=lambda x: x[0])]
 
@@ -28,10 +28,10 @@ class Report:
     # The input shapes and integers of each run.
     runs: list[list[Shape | int]]
     findings: list[Finding] = field(default_factory=list)
-    # By value, each from the run in which it was worst.
+    # By the value's name, each from the run in which it was worst.
     rows: dict[str, NodeResult] = field(default_factory=dict)
     drift: dict[str, Drift] = field(default_factory=dict)
-    # By each output's number: its worst drift, and the error that it is allowed.
+    # Each output's worst drift, by its number, and the error that outputs are allowed.
     output_drift: dict[int, Drift] = field(default_factory=dict)
     fp16_tolerance: float = TOLERANCE
     tally: Tally = field(default_factory=Tally)
@@ -52,9 +52,7 @@ class Report:
     @property
     def verdict(self) -> str:
         if not self.findings:
-            return (
-                one_line("not a pass: " + "; ".join(self.doubts)) if self.doubts else "no findings"
-            )
+            return "no findings" if self.ok else one_line("not a pass: " + "; ".join(self.doubts))
         count = "1 finding" if len(self.findings) == 1 else f"{len(self.findings)} findings"
         named = (replace(x, origin=one_line(x.origin or x.value)) for x in self.findings)
         return "\n".join([f"failed: {count}", *map(str, named)])

@@ -15,7 +15,7 @@ from texeltwin.reference.prepack import CONV_METHODS, prepack_bias, prepack_conv
 
 @dataclass(frozen=True)
 class Binding:
-    """A tensor, by its name in the shader, for which the name alone does not say enough."""
+    """A tensor of the shader, by name, with its own dtype, packing or prepacking."""
 
     name: str
     dtype: str | None = None
@@ -51,9 +51,8 @@ def _numbers(name: str, value: Any, scalar: str, count: int) -> Array:
     given = np.ravel(value)
     kinds, wanted = ("biuf", "number") if scalar[0] == "f" else ("biu", "integer")
     if given.size != count or given.dtype.kind not in kinds:
-        raise Error(
-            f"the parameter {name} takes {count} {wanted}{'s' * (count > 1)}, not {value!r}"
-        )
+        plural = "s" if count > 1 else ""
+        raise Error(f"the parameter {name} takes {count} {wanted}{plural}, not {value!r}")
     numbers = given.astype(scalar)
     require(scalar[0] == "f" or (numbers == given).all(), f"{name} cannot hold {value!r}")
     return numbers

@@ -27,10 +27,10 @@ from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Options
 
 Function = Callable[..., Any]
-# In a tensor of a small case, of a large one, and of one from the user's own strategy.
+# The most elements in a tensor of a small case, a large one, and one from the user's strategy.
 _SMALL_NUMEL, _LARGE_NUMEL, _MAX_NUMEL = 20_000, 2**20, 2**25
 _MAX_SIZE, _MAX_WORKGROUPS = 65, 65535
-# The one long dim of a large case: both sides of where kernels change their ways, and real widths.
+# The long dim of a large case: both sides of kernels' usual thresholds, and real models' widths.
 _LONG = (257, 769, 1024, 1025, 2049, 4096, 4097, 8193, 11008, 16381, 32768, 32769, 65537, 151936)
 # Texels beyond the tensor. The simplest has some, so that a shrunk case still shows stray writes.
 _SPARES = (1, 0, 1, 2, 5)
@@ -47,7 +47,7 @@ def _check_signature(node: Node) -> None:
 
 @dataclass
 class ShaderCases:
-    """Its fields are explained in docs/testing-your-shader.md."""
+    """Draws a shader's cases. The fields are `check_shader`'s (docs/testing-your-shader.md)."""
 
     name: str
     spirv: bytes
@@ -119,7 +119,7 @@ class ShaderCases:
         return [narrow(array, x.dtype) for array, x in zip(arrays, inputs)]
 
     def _require_room(self, graph: Graph, most: int, is_large: bool) -> None:
-        """A case must be within the device's limits, which are not the shader's fault."""
+        """Raise unless the case is within the device's limits, which are not the shader's fault."""
         assert self.limits
         shapes = [x.shape for x in graph.inputs if isinstance(x, Input)]
         require(max(map(math.prod, shapes), default=0) <= most, "the shapes are too large")
@@ -181,7 +181,7 @@ class ShaderCases:
         return Case(graph, Options(variants=choices), (self._draw_data(draft, inputs),))
 
     def _layouts(self, graph: Graph) -> list[Layout]:
-        """The output's, then the inputs'. That of a prepacked input only tells its sizes."""
+        """The output's layout, then the inputs'. That of a prepacked input only tells its sizes."""
         layouts = []
         for name in (x.name for x in (self.output, *self.inputs)):
             place = graph.placements.get(name, Placement())
@@ -229,6 +229,6 @@ class ShaderCases:
         groups = tuple(map(ceil_div, [*grid.tolist(), 1, 1], local))
         spare, fixed = choices["spare"], tuple(constants.items())
         text = f"{groups} workgroups of {tuple(local)}, parameters {dict(params)}"
-        text += f"\neach tensor lies in a poisoned allocation {spare} larger" * (spare > 0)
+        text += f"\neach tensor lies in a poisoned allocation {spare} larger" if spare else ""
         launch = Launch(self.name, self.spirv, operands, blocks, fixed, groups, spare, tuple(local))
         return launch, text

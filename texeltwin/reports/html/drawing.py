@@ -37,7 +37,7 @@ def _paths(cells: Array, pitch: int) -> dict[Level, str]:
 
 
 def draw(picture: Picture, leading: Shape) -> Drawing:
-    """`leading` is the sizes of the dims that number the planes."""
+    """Lay out a picture. `leading` is the sizes of the dims that number its planes."""
     _, rows, columns, lanes = picture.cells.shape
     count, step = picture.sizes[0], picture.steps[0]
     pitch = lanes * _PITCH + _TEXEL_GAP * (lanes > 1)
