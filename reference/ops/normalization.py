@@ -237,10 +237,10 @@ def _per_channel(vector: Array, x: Array) -> Array:
 
 
 def batch_norm(
-    x: Array, weight: Array, bias: Array, centre: Array, var: Array, *, eps: float
+    x: Array, weight: Array, bias: Array, means: Array, variances: Array, *, eps: float
 ) -> Array:
-    scale = _per_channel(weight / np.sqrt(var + eps), x)
-    return np.asarray((x - _per_channel(centre, x)) * scale + _per_channel(bias, x))
+    scale = _per_channel(weight / np.sqrt(variances + eps), x)
+    return np.asarray((x - _per_channel(means, x)) * scale + _per_channel(bias, x))
 
 
 def _batch_norm_bound(result: Array, x: Estimate, *vectors: Estimate, eps: float) -> Array:

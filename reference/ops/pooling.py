@@ -1,5 +1,6 @@
 """Pooling over the last two dims of a tensor of rank 3 or 4."""
 
+import functools
 import math
 from typing import Any
 
@@ -31,7 +32,6 @@ def _shape(
     padding: Shape,
     ceil_mode: bool,
     dilation: Shape = (1, 1),
-    **_: Any,
 ) -> Meta:
     check_rank("the input", x, 3, 4)
     require(
@@ -107,15 +107,24 @@ def _indices_bound(_: Array, x: Estimate, **attrs: Any) -> Array:
 declare(
     "max_pool2d_indices",
     NUMBERS,
-    lambda x, **attrs: Meta(_shape(x, **attrs).shape, "int64"),
+    functools.wraps(_shape)(lambda x, **attrs: Meta(_shape(x, **attrs).shape, "int64")),
     max_pool2d_indices,
     _indices_bound,
 )
 
 
-def _avg_shape(x: Meta, *, divisor: int | None, **attrs: Any) -> Meta:
+def _avg_shape(
+    x: Meta,
+    *,
+    kernel: Shape,
+    stride: Shape,
+    padding: Shape,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Meta:
     require(divisor != 0, "the divisor must not be zero")
-    return _shape(x, **attrs)
+    return _shape(x, kernel=kernel, stride=stride, padding=padding, ceil_mode=ceil_mode)
 
 
 def _divisors(x: Array, *, count_include_pad: bool, divisor: int | None, **window: Any) -> Any:

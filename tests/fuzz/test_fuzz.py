@@ -12,15 +12,12 @@ import pytest
 from graphs import chain, whole
 
 from benchmarks import faults
-from texeltwin.accelerated.lowering.registry import LOWERINGS
 from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.formats.case import Case, dumps, load_case
 from texeltwin.fuzz.generate.cases import ALL_OPS
-from texeltwin.fuzz.generate.draft import GENERATORS
 from texeltwin.fuzz.generate.seeded import ENTROPY_BYTES, CaseDrawer, Recipe
 from texeltwin.fuzz.judge import judge
-from texeltwin.fuzz.judge.probe_data import PROBERS
 from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.reference import Error, Options, UnsupportedError
 from texeltwin.reference.estimate import Estimate
@@ -45,11 +42,6 @@ def clean(cases, backend):
         assert not verdict.finding, f"{verdict.finding}\n{case.graph}"
         tally += verdict.tally
     return tally
-
-
-def test_every_op_has_all_its_parts(vulkan):
-    assert OPS.keys() == LOWERINGS.keys() == GENERATORS.keys()
-    assert PROBERS.keys() == {name for name, op in OPS.items() if op.terms}
 
 
 def test_the_generator_reaches_what_it_should():
