@@ -1,17 +1,42 @@
 """A compiled graph as users call it."""
 
+import functools
 import os
 import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from texeltwin.backends.registry import resolve
-from texeltwin.reference.dtypes import Array
+from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import as_arguments
-from texeltwin.reference.protocol import Backend, Options, Program
-from texeltwin.reference.rewrite import in_precision
+from texeltwin.reference.protocol import Arguments, Backend, Options, Program
+from texeltwin.reference.rewrite import in_precision, pruned
+
+_REMEMBERED_SHAPES = 1024
+
+
+def _guard_checker(graph: Graph) -> Callable[[Arguments], None]:
+    """A backend need not know of guards, and may have planned for shapes that they rule out."""
+    if not graph.guards:
+        return lambda _: None
+    states = tuple(replace(state, next=state.name) for state in graph.states)
+    guards_only = pruned(replace(graph, outputs=(), states=states))
+
+    def check(given: Sequence[Shape | int | Array]) -> None:
+        metas = guards_only.infer(given)
+        for guard in graph.guards:
+            if guard.warns and not guard.holds(metas):
+                warnings.warn(guard.reason, stacklevel=1)
+
+    if any(node.op == "item" for node in guards_only.nodes):
+        return check
+    once = functools.lru_cache(_REMEMBERED_SHAPES)(check)
+    return lambda given: once(tuple([x if isinstance(x, int) else x.shape for x in given]))
 
 
 class Model:
@@ -20,6 +45,7 @@ class Model:
     def __init__(self, graph: Graph, program: Program, device: str) -> None:
         self.device = device
         self._inputs, self._replaced = graph.inputs, graph.replaced_dtypes
+        self._check_guards = _guard_checker(graph)
         self._program: Program | None = program
         self._lock, self._process = threading.Lock(), os.getpid()
 
@@ -33,6 +59,7 @@ class Model:
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
         arguments = as_arguments(self._inputs, inputs, self._replaced)
+        self._check_guards(arguments)
         with self._lock:
             return tuple(self.program.run(arguments))
 

@@ -1,10 +1,8 @@
 """The NumPy twin as a backend."""
 
-import numpy as np
-
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.graph import Graph
-from texeltwin.reference.interpreter import Values, evaluate, walk
+from texeltwin.reference.interpreter import run
 from texeltwin.reference.protocol import Arguments, Options
 
 
@@ -15,11 +13,7 @@ class ReferenceProgram:
         self.reset()
 
     def run(self, arguments: Arguments) -> list[Array]:
-        metas = self._graph.infer(arguments)
-        values: Values[Array] = Values(self._graph, arguments, np.asarray)
-        values.update(self._state)
-        outputs, state = walk(self._graph, metas, values, evaluate)
-        # Either may be a view of the caller's input or of a constant.
+        outputs, state = run(self._graph, arguments, self._state)
         self._state = {name: array.copy() for name, array in state.items()}
         return [array.copy() for array in outputs]
 

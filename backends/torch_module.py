@@ -19,6 +19,7 @@ from texeltwin.reference.errors import LimitError
 from texeltwin.reference.graph import Graph, Node
 from texeltwin.reference.inputs import IntInput
 from texeltwin.reference.interpreter import literal
+from texeltwin.reference.ops.symbolic import sym_formula
 from texeltwin.reference.protocol import Arguments, Options
 
 
@@ -136,6 +137,8 @@ class GraphModule(torch.nn.Module):
         operands: list[Any] = [values[x] if isinstance(x, str) else x for x in node.inputs]
         if node.op in _INTEGER_KERNELS:
             return _INTEGER_KERNELS[node.op](*operands, **node.attrs)
+        if node.op == "sym_formula":  # Export fixes the sizes that it reads, or else refuses.
+            return sym_formula(*operands, **node.attrs)
         metas = self._graph.bounds
         plain = node.op in _WITH_NUMBERS and not any(isinstance(x, Tensor) for x in operands[1:])
         working = node.working_dtype(metas)

@@ -15,7 +15,7 @@ import numpy as np
 from texeltwin.formats.unpacking import DEFLATE_GROWTH, check_growth, check_zip, read_npy
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import MALFORMED, Error, require
-from texeltwin.reference.graph import Graph, Node, Placement, State, Sym
+from texeltwin.reference.graph import Graph, Guard, Node, Placement, State, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput, as_arguments
 from texeltwin.reference.layout import Layout
 from texeltwin.reference.protocol import Arguments, Options
@@ -119,6 +119,7 @@ def dumps(case: Case) -> bytes:
             "steps": [step and [argument(x) for x in step] for step in case.steps],
         }
         index |= {"arrangements": arrangements} if arrangements else {}
+        index |= {"guards": [asdict(x) for x in graph.guards]} if graph.guards else {}
         add(_INDEX, json.dumps(index, indent=1).encode())
     return file.getvalue()
 
@@ -199,6 +200,7 @@ def _read(archive: zipfile.ZipFile, held: int) -> Case:
         constants={name: array(entry) for name, entry in index["constants"].items()},
         states=tuple(State(x["name"], array(x["start"]), x["next"]) for x in index["states"]),
         placements={name: _placement(x) for name, x in index["placements"].items()},
+        guards=tuple(Guard(**x) for x in index.get("guards", ())),
     )
     _require_within_limit(_peak_bytes(graph))
     steps = [

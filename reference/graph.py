@@ -13,6 +13,7 @@ import numpy as np
 
 from texeltwin.reference.dtypes import DTYPES, Array, Scalar, Shape, dtype_of
 from texeltwin.reference.errors import Error, UnsupportedError, require
+from texeltwin.reference.formula import compute, variables
 from texeltwin.reference.inputs import Input, IntInput, check_sizes
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK
 from texeltwin.reference.op import Meta
@@ -128,6 +129,33 @@ class State:
 
 
 @dataclass(frozen=True)
+class Guard:
+    """A condition on shapes and symbolic integers, without which the graph is not the model."""
+
+    # A formula, such as "x.shape[0] % 4 != 0".
+    condition: str
+    # What to tell a caller who breaks it.
+    reason: str
+    # The graph may still be the model where this is false, so such a run only gets a warning.
+    warns: bool = False
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return variables(self.condition)
+
+    def holds(self, metas: Metas) -> bool:
+        return bool(compute(self.condition, metas))
+
+    def check(self, metas: Metas) -> None:
+        if not self.holds(metas):
+            values = ((x, metas[x]) for x in self.needs)
+            given = (
+                f"{x} is {m}" if isinstance(m, int) else f"{x} is {m.shape}" for x, m in values
+            )
+            raise Error(f"{self.reason} (here {', '.join(given)})")
+
+
+@dataclass(frozen=True)
 class Placement:
     """How a tensor is to be stored. None leaves that choice to the backend."""
 
@@ -147,6 +175,7 @@ class Graph:
     # float64 or bfloat16, if the source used one. The graph holds float32 in its place, and runs
     # only when the user names a precision.
     replaced_dtypes: tuple[str, ...] = ()
+    guards: tuple[Guard, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes, {len(self.inputs)} in, {len(self.outputs)} out>"
@@ -169,6 +198,7 @@ class Graph:
         for node in self.nodes:
             arguments = [*map(str, node.inputs), *(f"{k}={v}" for k, v in node.attrs.items())]
             yield f"{typed(node.output)} = {node.op}({', '.join(arguments)})"
+        yield from (f"{'warn unless' if x.warns else 'guard'} {x.condition}" for x in self.guards)
         yield f"return {', '.join(self.outputs)}"
 
     @cached_property
@@ -193,7 +223,8 @@ class Graph:
     def bounds(self) -> Metas:
         """Every value with the inputs at their largest. Computing this validates the graph."""
         self._check_names()
-        metas = self.infer(self.largest_sizes)
+        # Memory is sized there even if a guard keeps any run from being there.
+        metas = self._infer(self.largest_sizes, ())
         for name in (*self._stored, *(x.name for x in self.inputs if isinstance(x, Input))):
             check_limits(metas[name])
         for node in self.nodes:
@@ -218,11 +249,23 @@ class Graph:
                 raise UnsupportedError(f"{node.label}: an integer can be read only from an input")
             known.add(node.output)
         require(known.issuperset(self.results), "an output is not defined")
+        guarded = (name for guard in self.guards for name in guard.needs)
+        require(known.issuperset(guarded), "a guard reads a value that is not defined")
 
     def infer(self, inputs: Sequence[Shape | int | Array]) -> Metas:
         """Every value's shape and dtype, or its integer, from the inputs or just their shapes."""
+        return self._infer(inputs, [guard for guard in self.guards if not guard.warns])
+
+    def _infer(self, inputs: Sequence[Shape | int | Array], guards: Sequence[Guard]) -> Metas:
         sizes = [x.shape if isinstance(x, np.ndarray) else x for x in inputs]
         metas = self._stored | check_sizes(self.inputs, sizes)
+        # A broken guard explains more than the node that would fail because of it.
+        later = []
+        for guard in guards:
+            if all(name in metas for name in guard.needs):
+                guard.check(metas)
+            else:
+                later.append(guard)
         data = {
             x.name: given for x, given in zip(self.inputs, inputs) if isinstance(given, np.ndarray)
         }
@@ -232,6 +275,8 @@ class Graph:
             if (result := known.get(key)) is None:
                 result = known[key] = node.infer(metas, data)
             metas[node.output] = result
+        for guard in later:
+            guard.check(metas)
         for state in self.states:
             if metas[state.next] != metas[state.name]:
                 raise Error(f"state {state.name} is {metas[state.name]}, not {metas[state.next]}")

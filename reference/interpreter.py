@@ -77,6 +77,15 @@ class Values(dict[str, T]):
         return value
 
 
+def run(
+    graph: Graph, arguments: Sequence[Any], state: Mapping[str, Array]
+) -> tuple[list[Array], dict[str, Array]]:
+    """One run's outputs and next state. Either may be a view of an argument or of a constant."""
+    values: Values[Array] = Values(graph, arguments, np.asarray)
+    values.update(state)
+    return walk(graph, graph.infer(arguments), values, evaluate)
+
+
 def start_of(graph: Graph) -> dict[str, Estimate]:
     return {state.name: Estimate.exact(state.start) for state in graph.states}
 

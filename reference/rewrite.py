@@ -14,8 +14,13 @@ PRECISIONS = {"fp32": "float32", "fp16": "float16"}
 
 
 def pruned(graph: Graph) -> Graph:
-    """The graph without the nodes and constants that no output or state depends on."""
-    needed = set(graph.results)
+    """The graph without the nodes and constants that no output, state or guard depends on.
+
+    A guard on an input that has been taken out goes too.
+    """
+    defined = {*(x.name for x in graph.inputs), *(node.output for node in graph.nodes)}
+    guards = tuple(guard for guard in graph.guards if defined.issuperset(guard.needs))
+    needed = {*graph.results, *(name for guard in guards for name in guard.needs)}
     nodes = []
     for node in reversed(graph.nodes):
         if node.output in needed:
@@ -27,6 +32,7 @@ def pruned(graph: Graph) -> Graph:
         nodes=tuple(reversed(nodes)),
         constants={name: x for name, x in graph.constants.items() if name in needed},
         placements={name: x for name, x in graph.placements.items() if name in needed},
+        guards=guards,
     )
 
 

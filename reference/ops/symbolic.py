@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import Error
+from texeltwin.reference.formula import compute, variables
 from texeltwin.reference.op import Meta, check_dims
 
 
@@ -23,6 +24,14 @@ def item(x: Meta | Array, *, index: int, low: int, high: int, example: int) -> i
     if not low <= value <= high:
         raise Error(f"element {index} is {value}, outside its range of {low} to {high}")
     return value
+
+
+def sym_formula(*operands: int, text: str) -> int:
+    """Any other arithmetic. The operands are the text's variables, in order."""
+    result = compute(text, dict(zip(variables(text), operands)))
+    if not isinstance(result, int) or not -(2**63) <= result < 2**63:
+        raise Error(f"{text} is {result}, which is not a 64-bit integer")
+    return int(result)
 
 
 def _dividing(function: Callable[[int, int], int]) -> Callable[[int, int], int]:
@@ -44,4 +53,5 @@ INTEGER_OPS: dict[str, Callable[..., int]] = {
     "sym_mod": _dividing(operator.mod),
     "sym_min": min,
     "sym_max": max,
+    "sym_formula": sym_formula,
 }
