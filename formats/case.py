@@ -110,6 +110,7 @@ def dumps(case: Case) -> bytes:
                     "output": node.output,
                     "attrs": {name: _plain(x) for name, x in node.attrs.items()},
                     "origin": node.origin,
+                    **({"fp32": True} if node.fp32 else {}),
                 }
                 for node in graph.nodes
             ],
@@ -193,6 +194,7 @@ def _read(archive: zipfile.ZipFile, held: int) -> Case:
                 x["output"],
                 {k: _rich(v) for k, v in x["attrs"].items()},
                 x["origin"],
+                x.get("fp32", False),
             )
             for x in index["nodes"]
         ),

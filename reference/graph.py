@@ -45,6 +45,8 @@ class Node:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     # Where it came from, such as a module path.
     origin: str = ""
+    # It stays in fp32 when the graph runs in fp16.
+    fp32: bool = False
 
     @cached_property
     def symbols(self) -> tuple[str, ...]:

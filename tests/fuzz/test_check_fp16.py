@@ -84,8 +84,10 @@ def test_a_large_sound_output_does_not_hide_a_small_ruined_one():
 
 
 def test_an_output_that_is_a_constant_is_compared_too():
-    graph = model(outputs=("tiny",), constants={"tiny": RAMP * np.float32(1e-9)})
-    assert [x.kind for x in check(graph, RAMP).findings] == ["lost accuracy"]
+    constants = {"tiny": RAMP * np.float32(1e-9)}
+    graph = model(("y", "add", "x", "tiny"), outputs=("tiny", "y"), constants=constants)
+    report = check(graph, RAMP)
+    assert (report.ok, report.output_drift[0].error) == (True, 0)  # Only `add` reads it in fp16.
 
 
 def test_a_boolean_output_is_judged_by_how_many_elements_differ():

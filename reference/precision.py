@@ -1,0 +1,83 @@
+"""Which nodes stay in fp32 when a graph runs in fp16, and what becomes of large numbers."""
+
+import fnmatch
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from texeltwin.reference.dtypes import FLOATS, Array, dtype_of, narrow
+from texeltwin.reference.errors import require
+from texeltwin.reference.graph import Graph, Node
+from texeltwin.reference.op import Meta
+from texeltwin.reference.ops import OPS
+
+FP16_MAX = float(np.finfo("float16").max)
+# The ops that fp16 is there to speed up. One runs in fp32 only if both its factors are.
+PRODUCTS = ("attention", "convolution", "matmul")
+# Their numbers are on the scale of their result. Any other op gets its numbers in fp32.
+_SATURATING = ("add", "clamp", "constant_pad_nd", "full", "maximum", "minimum", "sub", "where")
+
+
+def saturated(array: Array, dtype: str) -> Array:
+    """A finite constant stays finite: a mask of -1e9 must not turn into NaN when it meets a 0."""
+    if dtype_of(array) not in FLOATS:
+        return array
+    result = narrow(array, dtype)
+    if result.itemsize < array.itemsize and np.isinf(result).any():
+        largest = np.finfo(dtype).max
+        result = np.where(np.isinf(array), result, result.clip(-largest, largest))
+    return result
+
+
+def with_fp16_numbers(node: Node) -> Node:
+    if node.op not in _SATURATING:
+        return node
+    inputs = (
+        max(-FP16_MAX, min(x, FP16_MAX)) if _is_past_fp16(x) else x  # type: ignore[type-var]
+        for x in node.inputs
+    )
+    return replace(node, inputs=tuple(inputs))
+
+
+def _is_past_fp16(x: object) -> bool:
+    return isinstance(x, int | float) and FP16_MAX < abs(x) < math.inf
+
+
+def makes_a_mask(node: Node) -> bool:
+    """As `(1 - mask) * -1e9` does, whose result should saturate when it is narrowed."""
+    negative = (x for x in node.inputs if isinstance(x, int | float) and x < 0)
+    return node.op in ("mul", *_SATURATING) and any(map(_is_past_fp16, negative))
+
+
+def _is_within(origin: str, module: str) -> bool:
+    return fnmatch.fnmatchcase(f".{origin}.", f"*.{module}.*")
+
+
+def fp32_nodes(graph: Graph, modules: Sequence[str]) -> set[str]:
+    """By their results: those that the importer marked, and those in the named modules.
+
+    As under PyTorch's type promotion, what follows such a module or a cast from fp16 is fp32 too,
+    up to the next product.
+    """
+    origins = {node.origin for node in graph.nodes}
+    kept = {module: {x for x in origins if _is_within(x, module)} for module in modules}
+    for module, found in kept.items():
+        require(found, f"cannot keep {module!r} in fp32: no node comes from such a module")
+    named = set().union(*kept.values())
+    promoted: set[str] = set()
+    chosen: set[str] = set()
+    for node in (node for node in graph.nodes if node.op in OPS):
+        metas = ((x, graph.bounds[x]) for x in node.needs)
+        floats = {x: m.dtype for x, m in metas if isinstance(m, Meta) and m.dtype in FLOATS}
+        factors = [x in promoted for x in node.needs[:2]]
+        follows = all(factors) if node.op in PRODUCTS else not promoted.isdisjoint(floats)
+        widens = node.op == "cast" and "float16" in floats.values()
+        if follows or widens or node.origin in named:
+            chosen.add(node.output)
+            if graph.bounds[node.output].dtype == "float32":
+                promoted.add(node.output)
+        elif node.fp32 or (node.op == "mul" and makes_a_mask(node)):
+            chosen.add(node.output)
+    return chosen
