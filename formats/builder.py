@@ -9,15 +9,17 @@ It infers shapes as it goes, folds constants, and gives one value for equal node
 """
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from texeltwin.reference.dtypes import INTEGERS, Array, Scalar, Shape, dtype_of
 from texeltwin.reference.errors import Error, UnsupportedError, require
-from texeltwin.reference.graph import Graph, Metas, Node, Placement, State, Sym
+from texeltwin.reference.formula import compute, variables
+from texeltwin.reference.graph import Graph, Guard, Metas, Node, Placement, State, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput
 from texeltwin.reference.interpreter import evaluate
 from texeltwin.reference.op import Meta
@@ -68,12 +70,34 @@ Size = int | Symbol
 
 
 @dataclass(frozen=True)
+class Formula:
+    """A float or a truth value that follows from symbolic integers. The graph holds neither."""
+
+    builder: "Builder" = field(repr=False)
+    text: str
+    # Its value with the inputs at their largest.
+    bound: float | bool
+
+    def operand(self) -> "Operand":
+        """A truth value as an integer, or a float as a tensor of rank 0."""
+        b = self.builder
+        if isinstance(self.bound, bool):
+            return b.integer_formula(f"1 if {self.text} else 0")
+        # An integer over a power of two, both of which fp32 holds exactly.
+        unit = f"2 ** max(0, min(24 - exponent({self.text}), 62))"
+        whole = b.integer_formula(f"round(({self.text}) * {unit})")
+        return scalar(b, whole, "float32").op("div", b.integer_formula(unit))
+
+
+@dataclass(frozen=True)
 class Tensor:
     builder: "Builder" = field(repr=False)
     name: str
     # Its upper bound. A size that goes into the graph must come from `size` instead.
     shape: Shape
     dtype: str
+    # The module that asked for it in float32, if any did (spans.py).
+    span: str | None = field(default=None, compare=False)
 
     @property
     def rank(self) -> int:
@@ -122,7 +146,6 @@ class Builder:
         self.origin = ""
         self.constants: dict[str, Array] = {}
         self._inputs: list[Input | IntInput] = []
-        self._nodes: list[Node] = []
         self._states: dict[str, State] = {}
         self.placements: dict[str, Placement] = {}
         self._metas: Metas = {}
@@ -133,6 +156,11 @@ class Builder:
         self._overwritten: dict[str, Tensor] = {}
         self._folded_from: set[str] = set()
         self._fold_room = 64 * FOLD_LIMIT
+        self._guards: dict[str, Guard] = {}
+        self._producers: dict[str, Node] = {}
+        # The nodes that stay in fp32, and, while spans.py watches a call, those that it uses.
+        self.fp32: set[str] = set()
+        self.recorded: dict[str, Node] | None = None
 
     def input(self, x: Input) -> Tensor:
         self._add_input(x, Meta(x.shape, x.dtype))
@@ -192,9 +220,8 @@ class Builder:
 
     def element_of_input(self, x: Tensor) -> tuple[Tensor, int] | None:
         """The input and flat index that a tensor of one integer was picked from, if any."""
-        producers = {node.output: node for node in self._nodes}
         steps, name = [], x.name
-        while (node := producers.get(name)) and node.needs == node.inputs[:1]:
+        while (node := self._producers.get(name)) and node.needs == node.inputs[:1]:
             name = node.needs[0]
             if node.op == "cast" and self._metas[name].dtype in INTEGERS:
                 continue
@@ -223,6 +250,37 @@ class Builder:
             return INTEGER_OPS[op](*operands)
         name = self._shared(op, operands, attrs)
         return Symbol(self, name, self._metas[name])
+
+    def formula(self, text: str) -> Symbol | Formula | Scalar:
+        """Python's arithmetic on the symbolic integers that the text names."""
+        bound = compute(text, self._metas)
+        if not variables(text):
+            return bound
+        return self.integer_formula(text) if type(bound) is int else Formula(self, text, bound)
+
+    def integer_formula(self, text: str) -> Symbol:
+        operands = [Symbol(self, name, self._metas[name]) for name in variables(text)]
+        name = self._shared("sym_formula", operands, {"text": text})
+        return Symbol(self, name, self._metas[name])
+
+    def guard(self, condition: str, reason: str) -> None:
+        """Refuse the runs in which a formula of symbolic integers is false."""
+
+        def spelled(name: re.Match[str]) -> str:  # So that a size needs no node of its own.
+            node = self._producers.get(name[0])
+            is_size = node is not None and node.op == "sym_size"
+            return f"{node.inputs[0]}.shape[{node.attrs['dim']}]" if node and is_size else name[0]
+
+        if variables(condition):
+            condition = re.sub(r"\w+", spelled, condition)
+            self._guards.setdefault(condition, Guard(condition, reason))
+        else:
+            require(compute(condition, {}), reason)
+
+    def dtype(self, name: str) -> str | None:
+        """None for a symbolic integer."""
+        meta = self._metas[name]
+        return meta.dtype if isinstance(meta, Meta) else None
 
     def clone(self, x: Tensor) -> Tensor:
         """A copy that is neither folded nor shared, so that it can have a placement of its own."""
@@ -255,11 +313,15 @@ class Builder:
         graph = pruned(
             Graph(
                 tuple(self._inputs),
-                tuple(self._nodes),
+                tuple(
+                    replace(node, fp32=True) if name in self.fp32 else node
+                    for name, node in self._producers.items()
+                ),
                 tuple(x.name for x in outputs),
                 self.constants,
                 tuple(self._states.values()),
                 self.placements,
+                guards=tuple(self._guards.values()),
             )
         )
         graph.bounds  # noqa: B018
@@ -281,7 +343,10 @@ class Builder:
         key = repr((op, inputs, attrs))
         if key not in self._results:
             self._results[key] = self._add(Node(op, inputs, self._fresh(op), attrs, self.origin))
-        return self._results[key]
+        name = self._results[key]
+        if self.recorded is not None and name in self._producers:
+            self.recorded[name] = self._producers[name]
+        return name
 
     def _add(self, node: Node) -> str:
         try:
@@ -297,7 +362,7 @@ class Builder:
             return node.output
         if node.op in INTEGER_OPS or not self._varying.isdisjoint(node.needs):
             self._varying.add(node.output)
-        self._nodes.append(node)
+        self._producers[node.output] = node
         return node.output
 
     def _folds(self, node: Node) -> bool:
@@ -314,6 +379,13 @@ class Builder:
 
 def upper_bound(size: Size) -> int:
     return size.bound if isinstance(size, Symbol) else size
+
+
+def spelled(x: Formula | Symbol | Scalar) -> str:
+    """As part of a formula."""
+    if isinstance(x, Symbol):
+        return x.name
+    return f"({x.text})" if isinstance(x, Formula) else f"({x!r})"
 
 
 def scalar(b: Builder, number: Symbol | Scalar, dtype: str) -> Tensor:

@@ -12,7 +12,7 @@ from texeltwin.formats.aten.movement import reshape
 from texeltwin.formats.aten.promotion import as_tensor, default_dtype
 from texeltwin.formats.aten.registry import Rule
 from texeltwin.formats.aten.symbolic import item, select_as_symint
-from texeltwin.formats.builder import Builder, Symbol, Tensor, stand_in
+from texeltwin.formats.builder import Builder, Formula, Symbol, Tensor, stand_in
 from texeltwin.formats.unpacking import check_growth
 from texeltwin.reference.dtypes import DTYPES, Array
 from texeltwin.reference.errors import MALFORMED, Error, UnsupportedError, require
@@ -53,6 +53,10 @@ def argument_names(rule: Rule) -> list[str]:
     return [p.name for p in rule.parameters if p.annotation is not Builder]
 
 
+def _as_output(x: Formula) -> Tensor:
+    return as_tensor(x.builder, x.operand(), default_dtype(x.bound))
+
+
 class _TooSmallError(Exception):
     def __init__(self, missing: int) -> None:
         self.missing = missing
@@ -61,7 +65,7 @@ class _TooSmallError(Exception):
 class Importer:
     def __init__(self, example: int | None = None) -> None:
         self.builder = Builder()
-        self._unsupported: dict[str, str] = {}
+        self.unsupported: dict[str, str] = {}
         self._replaced: set[str] = set()
         self._calls = 0
         # What an integer read from an input is taken to be at the bounds. None is yet unknown.
@@ -72,7 +76,7 @@ class Importer:
         self._buffers: dict[int, object] = {}
 
     def lacks(self, what: str) -> None:
-        self._unsupported.setdefault(what, self.builder.origin)
+        self.unsupported.setdefault(what, self.builder.origin)
 
     def dtype(self, stored: str) -> str:
         if stored not in (*DTYPES, *_REPLACED):
@@ -147,9 +151,9 @@ class Importer:
         except UnsupportedError as error:
             self.lacks(str(error))
         except (Error, *MALFORMED) as error:
-            if not self._unsupported:  # Otherwise a stand-in may be the cause.
+            if not self.unsupported:  # Otherwise a stand-in may be the cause.
                 reason = error if isinstance(error, Error) else f"malformed arguments ({error!r})"
-                raise Error(f"{origin}: {reason}") from None
+                raise Error(f"{origin}: {reason}" if origin else str(reason)) from None
         return [self._stand_in(meta) if meta else 1 for meta in declared]
 
     def _stand_in(self, meta: Meta) -> Tensor:
@@ -175,15 +179,19 @@ class Importer:
             self._replaced.add(meta.dtype)
         return x.to(self.dtype(meta.dtype))
 
-    def refuse_unsupported(self) -> None:
-        if self._unsupported:
-            lines = (f"{what} (at {at})" if at else what for what, at in self._unsupported.items())
+    def refuse_unsupported(self, preposition: str = "at") -> None:
+        if self.unsupported:
+            lines = (
+                f"{what} ({preposition} {at})" if at else what
+                for what, at in self.unsupported.items()
+            )
             raise UnsupportedError("these are not supported:\n  " + "\n  ".join(lines))
 
     def finish(self, outputs: Sequence[Any]) -> Graph:
         """A number among the outputs becomes a tensor of rank 0. Anything else is left out."""
         b = self.builder
-        kept = [x for x in outputs if isinstance(x, Tensor | Symbol | int | float)]
+        given = (_as_output(x) if isinstance(x, Formula) else x for x in outputs)
+        kept = [x for x in given if isinstance(x, Tensor | Symbol | int | float)]
         graph = b.finish([as_tensor(b, x, default_dtype(x)) for x in kept])
         if self._replaced:
             return replace(graph, replaced_dtypes=tuple(sorted(self._replaced)))

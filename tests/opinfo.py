@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import texeltwin as tt
 from texeltwin.backends.registry import Target, open_backend
-from texeltwin.formats.torch.decompose import needs_functionalizing
+from texeltwin.formats.torch.decompose import mutates
 from texeltwin.formats.torch.fx import Converter
 from texeltwin.reference.dtypes import DTYPES, narrow
 from texeltwin.reference.estimate import Estimate
@@ -118,7 +118,7 @@ def traced(case):
         results = case(*tensors)
     nodes = list(recorder.graph.nodes)
     reads_data = any(isinstance(node.meta["val"], int | float) for node in nodes)
-    if reads_data or any(map(needs_functionalizing, nodes)):
+    if reads_data or any(map(mutates, nodes)):
         return None
     recorder.graph.output(pytree.tree_map_only(torch.Tensor, recorder.node, results))
     recorder.root.graph = recorder.graph

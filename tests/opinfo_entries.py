@@ -11,7 +11,8 @@ atan atan2 atanh atleast_1d atleast_2d atleast_3d baddbmm bitwise_and bitwise_no
 bitwise_xor block_diag bmm bool broadcast_tensors broadcast_to byte cartesian_prod cat ceil char
 chunk clamp clamp_max clamp_min clone column_stack conj conj_physical constant_pad_nd contiguous cos
 cosh count_nonzero cross cumsum cumulative_trapezoid deg2rad diag diag_embed diagflat diagonal
-diagonal_copy diff dist div.floor_rounding div.no_rounding_mode div.trunc_rounding dot double dsplit
+diagonal_copy diagonal_scatter diff dist div.floor_rounding div.no_rounding_mode div.trunc_rounding
+dot double dsplit
 dstack einsum empty empty_like empty_permuted empty_strided eq erf exp exp2 expand expand_as
 expand_copy expm1 fill flatten flip fliplr flipud float float_power floor floor_divide fmax fmin
 fmod frac full full_like gather ge gradient grid_sampler_2d gt half heaviside hsplit hstack

@@ -14,10 +14,12 @@ from texeltwin.formats.aten import (  # noqa: F401
     movement,
     normalization,
     pooling,
+    python,
     quantized,
     reduction,
     sampling,
     symbolic,
+    writes,
 )
 from texeltwin.formats.aten.registry import RULES, call, find
 

@@ -96,7 +96,7 @@ def pad(x: Tensor, amounts: Sizes, mode: str = "constant", value: Scalar = 0) ->
     if mode == "constant":
         return constant_pad_nd(x, amounts, value)
     require(mode in ("reflect", "replicate", "circular"), f"unknown mode {mode!r}")
-    crop = [min(n, 0) if isinstance(n, int) else 0 for n in amounts]
+    crop = [x.builder.integer("sym_min", n, 0) for n in amounts]
     # A circular pad wraps what is left after cropping. The others mirror the whole.
     x = constant_pad_nd(x, crop) if mode == "circular" else x
     added = [n - cropped for n, cropped in zip(amounts, crop)]

@@ -19,6 +19,7 @@ from texeltwin.formats.builder import Operand, Tensor, scalar
 from texeltwin.reference.dtypes import FLOATS, Scalar
 from texeltwin.reference.errors import UnsupportedError, require
 
+IN_TRAINING = "it is in training mode, so call .eval() on the module first"
 _TO_FLOAT = (
     "acos acosh asin asinh atan atanh cos cosh erf exp exp2 expm1 log log10 log1p log2 reciprocal "
     "rsqrt sigmoid sin sinh sqrt tan tanh"
@@ -63,6 +64,8 @@ for _function, _ops, _overloads in (
     for _op in _ops.split():
         _names = (f"{_op}.{overload}" for overload in _overloads.split())
         rule(*_names)(functools.partial(_function, op=_op))
+for _op in ("max", "min"):
+    rule(f"{_op}.other")(functools.partial(_promoted, op=f"{_op}imum"))
 for _op in ("and", "or", "xor"):
     rule(f"__{_op}__.Tensor", f"__{_op}__.Scalar")(
         functools.partial(_promoted, op=f"bitwise_{_op}")
@@ -240,7 +243,7 @@ def type_as(x: Tensor, other: Tensor) -> Tensor:
 
 def refuse_training(training: bool) -> None:
     if training:
-        raise UnsupportedError("it is in training mode, so call .eval() on the module first")
+        raise UnsupportedError(IN_TRAINING)
 
 
 @rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

@@ -21,6 +21,7 @@ from texeltwin.formats.aten.promotion import apply
 from texeltwin.formats.aten.registry import rule
 from texeltwin.formats.builder import Operand, Size, Tensor, positions
 from texeltwin.reference.errors import UnsupportedError, require
+from texeltwin.reference.graph import MAX_NUMEL
 
 Indices = Sequence[Tensor | None]
 
@@ -166,7 +167,7 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 def _triangle(x: Tensor, diagonal: Size = 0, *, keep: str) -> Tensor:
     rows, columns = (positions(x.builder, size) for size in x.sizes[-2:])
     if isinstance(diagonal, int):
-        diagonal = max(-x.shape[-2], min(diagonal, x.shape[-1]))
+        diagonal = max(-MAX_NUMEL, min(diagonal, MAX_NUMEL))
     return columns.op(keep, unsqueeze(rows.op("add", diagonal), 1)).op("where", x, 0)
 
 

@@ -113,7 +113,11 @@ def select(x: Tensor, dim: int, index: Size) -> Tensor:
 def squeeze(x: Tensor, dims: Ints | None = None) -> Tensor:
     chosen = range(x.rank) if dims is None else {x.dim(dim) for dim in dims}
     for dim in sorted(chosen, reverse=True):
-        if x.shape[dim : dim + 1] == (1,):
+        is_one = x.shape[dim : dim + 1] == (1,)
+        if isinstance(size := x.size(dim), Symbol):
+            reason = f"the rank that squeeze gives depends on whether dim {dim} has size 1"
+            x.builder.guard(f"{size.name} {'==' if is_one else '!='} 1", reason)
+        if is_one:
             x = select(x, dim, 0)
     return x
 
@@ -159,7 +163,10 @@ def sliced(
 
 @rule("narrow")
 def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
-    if isinstance(start, int) and start < 0:
+    if isinstance(start, Symbol):
+        is_negative = x.builder.integer("sym_min", x.builder.integer("sym_max", 0 - start, 0), 1)
+        start += is_negative * x.size(dim)
+    elif start < 0:
         start += x.size(dim)
     return sliced(x, dim, start, start + length)
 
@@ -181,7 +188,7 @@ def slice_scatter(
 def select_scatter(x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     dim = x.dim(dim)
     # A step past the end takes one element, whatever the sign of the index.
-    return slice_scatter(x, unsqueeze(source, dim), dim, index, None, max(x.shape[dim], 2))
+    return slice_scatter(x, unsqueeze(source, dim), dim, index, None, x.size(dim) + 1)
 
 
 @rule("split_with_sizes", "unsafe_split_with_sizes", "split.sizes")

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
-from texeltwin.formats.builder import Builder, Operand, Size, Tensor
+from texeltwin.formats.builder import Builder, Formula, Operand, Size, Tensor
+from texeltwin.formats.spans import marked
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error, UnsupportedError
 
@@ -24,6 +25,8 @@ _WHOLE = [kind for base in (int, Size, Ints, Sizes) for kind in (base, base | No
 @dataclass(frozen=True)
 class Rule:
     function: Callable[..., Any]
+    # Any other rule gets a Formula as an operand of the graph.
+    takes_formulas: bool = False
 
     @functools.cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -34,11 +37,11 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def exact(*names: str) -> Callable[[F], F]:
+def exact(*names: str, takes_formulas: bool = False) -> Callable[[F], F]:
     """Register a rule. If its first parameter is a Builder, it is given the one in use."""
 
     def register(function: F) -> F:
-        RULES.update(dict.fromkeys(names, Rule(function)))
+        RULES.update(dict.fromkeys(names, Rule(function, takes_formulas)))
         return function
 
     return register
@@ -64,9 +67,9 @@ def find(name: str) -> Rule | None:
     return RULES.get(name) or RULES.get(name.replace("_copy.", "."))
 
 
-def _whole(value: Any) -> Any:
+def whole(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_whole(item) for item in value]
+        return [whole(item) for item in value]
     return (
         int(value) if isinstance(value, float) and value % 1 == 0 and abs(value) <= 2**63 else value
     )
@@ -88,7 +91,7 @@ def _argument(parameter: inspect.Parameter, value: Any, dtype: str | None) -> An
         raise UnsupportedError(f"its {parameter.name} depends on data that the graph computes")
     # A file may store equal numbers once, whatever their types.
     if parameter.annotation in _WHOLE or dtype not in (None, *FLOATS):
-        return _whole(value)
+        return whole(value)
     if dtype in FLOATS and type(value) is int and parameter.annotation in (Operand, Operand | None):
         return float(value)
     return bool(value) if parameter.annotation is bool else value
@@ -104,7 +107,13 @@ def call(b: Builder, name: str, arguments: Sequence[Any], dtype: str | None = No
     found = find(name)
     if found is None:
         raise UnsupportedError(name)
-    parameters, arguments = found.parameters, _latest(arguments)
+    return marked(b, name, arguments, lambda: _call(b, name, found, _latest(arguments), dtype))
+
+
+def _call(b: Builder, name: str, found: Rule, arguments: list[Any], dtype: str | None) -> Any:
+    parameters = found.parameters
+    if not found.takes_formulas:
+        arguments = [x.operand() if isinstance(x, Formula) else x for x in arguments]
     given = [b, *arguments] if parameters[0].annotation is Builder else list(arguments)
     if any(p.default is p.empty for p in parameters[len(given) :]):
         raise Error(f"{name}: {len(arguments)} arguments are too few")

@@ -1,20 +1,15 @@
 """Integers that the host computes: sizes, arithmetic on them, and elements of inputs."""
 
-import functools
 import math
-from fractions import Fraction
-
-import numpy as np
 
 from texeltwin.formats.aten.movement import product, reshape, select
 from texeltwin.formats.aten.promotion import wide
 from texeltwin.formats.aten.registry import exact, rule
-from texeltwin.formats.builder import Builder, Operand, Size, Tensor
+from texeltwin.formats.builder import Operand, Size, Tensor
 from texeltwin.reference.dtypes import INTEGERS
 from texeltwin.reference.errors import UnsupportedError
 
-# Scaling is tried at every size up to the bound.
-_MAX_SCALED = 2**24
+_MAX_DENOMINATOR = 2**10
 
 
 @rule("sym_size.int")
@@ -28,27 +23,14 @@ def numel(x: Tensor) -> Size:
     return product(x.sizes)
 
 
-def _arithmetic(b: Builder, left: Size, right: Size, *, op: str) -> Size:
-    return b.integer(op, left, right)
-
-
-for _op in ("add", "sub", "mul", "floordiv", "mod"):
-    exact(_op)(functools.partial(_arithmetic, op=f"sym_{_op}"))
-for _op in ("sym_min", "sym_max"):
-    exact(_op)(functools.partial(_arithmetic, op=_op))
-
-
 def scaled(size: Size, factor: float) -> Size:
     """floor(size * factor), rounded at every size as PyTorch's float64 product is."""
     if isinstance(size, int):
         return math.floor(size * factor)
-    if size.bound > _MAX_SCALED:
-        raise UnsupportedError(f"a dynamic size is scaled only up to a bound of {_MAX_SCALED}")
-    sizes = np.arange(size.bound + 1)
-    ratio = Fraction(factor).limit_denominator(2**16)
-    if (sizes * ratio.numerator // ratio.denominator != np.floor(sizes * factor)).any():
-        raise UnsupportedError(f"a dynamic size times {factor} does not round as a fraction does")
-    return size * ratio.numerator // ratio.denominator
+    numerator, denominator = float(factor).as_integer_ratio()
+    if denominator <= _MAX_DENOMINATOR:  # The product is exact, and these ops can be written out.
+        return size * numerator // denominator
+    return size.builder.integer_formula(f"floor({size.name} * {factor!r})")
 
 
 @rule("item", "_local_scalar_dense")

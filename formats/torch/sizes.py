@@ -1,29 +1,37 @@
 """PyTorch's symbolic sizes, which are SymPy expressions, as Dims and symbolic integers."""
 
 import bisect
-import functools
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental import _config
+from torch.utils._sympy.printers import PythonPrinter
 
-from texeltwin.formats.aten.symbolic import scaled
 from texeltwin.formats.builder import Builder, Size, Symbol, Tensor
+from texeltwin.formats.export_guards import formula_of, root_of, traced_guard
 from texeltwin.reference.errors import Error, UnsupportedError
-from texeltwin.reference.graph import MAX_NUMEL
+from texeltwin.reference.graph import MAX_NUMEL, Guard
 from texeltwin.reference.inputs import Dim
 
-_OPS = {
-    "Add": "sym_add",
-    "Mul": "sym_mul",
-    "FloorDiv": "sym_floordiv",
-    "CleanDiv": "sym_floordiv",
-    "Mod": "sym_mod",
-    "PythonMod": "sym_mod",
-    "Min": "sym_min",
-    "Max": "sym_max",
-}
+
+def small_sizes_allowed() -> contextlib.AbstractContextManager[Any]:
+    """Otherwise tracing takes dynamic sizes to be 2 or more, and `if n > 1` leaves no guard."""
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
+
+
+def _printed(expr: Any, spelling: Callable[[Any], str | None]) -> str:
+    names = {symbol: spelling(symbol) for symbol in expr.free_symbols}
+    if None in names.values():
+        raise UnsupportedError(f"{expr} cannot be computed from the inputs' shapes")
+    printer = PythonPrinter()
+    printer._print_Symbol = names.__getitem__
+    try:
+        return str(printer.doprint(expr))
+    except NotImplementedError:
+        raise UnsupportedError(f"{expr} cannot be computed from the inputs' shapes") from None
 
 
 def expression(size: int | torch.SymInt) -> Any:
@@ -43,45 +51,47 @@ class Sizes:
         # Each input symbol at its smallest and at its largest.
         self._lows: dict[Any, int] = {}
         self._highs: dict[Any, int] = {}
-        # What tracing took to be true of them.
-        self._guards: list[Any] = []
+        # How a guard spells each of them, and the ties that no Dim can hold.
+        self._spellings: dict[Any, str] = {}
+        self._ties: list[str] = []
+        self._env: Any = None
 
-    def dim(self, size: int | torch.SymInt) -> int | Dim:
+    def dim(self, size: int | torch.SymInt, spelling: str) -> int | Dim:
         """What an input accepts. With no maximum, the example is the largest."""
         expr = expression(size)
         if isinstance(size, int) or isinstance(expr, int):
             return int(expr)
         root, scale, offset = _linear(expr)
-        env = size.node.shape_env
-        # Those of PyTorch's shape functions are moot, because our shape rules run at each size.
-        ours = (x for x in env.guards if "_meta_registrations" not in str(x.sloc.framework_loc))
-        self._guards = [env.replace(guard.expr) for guard in ours]
+        self._env = env = size.node.shape_env
         limits = self._ranges.get(root) or env.var_to_range[root]
         bounded = limits.upper.is_Integer
         high = int(limits.upper) if bounded else (_example(size) - offset) // scale
-        # Export traces as if no size were 0 or 1, and reports that unless the user gave a range.
-        given = bounded and sympy.false not in (x.xreplace({root: high + 1}) for x in self._guards)
+        # Export reports a minimum of 2 for a dim that has none. Guards decide whether 1 may run.
+        past = (env.replace(guard.expr).xreplace({root: high + 1}) for guard in env.guards)
         low = int(limits.lower) if limits.lower.is_Integer else 0
-        low = 1 if low == 2 and not given else low
+        is_size = ".shape" in spelling
+        low = 1 if low == 2 and is_size and not (bounded and sympy.false not in past) else low
         self._lows[root], self._highs[root] = low, high
-        return Dim(low * scale + offset, high * scale + offset, str(root), scale, offset)
+        dim = Dim(low * scale + offset, high * scale + offset, str(root), scale, offset)
+        own = root_of(spelling, dim)
+        first = self._spellings.setdefault(root, own)
+        if first != own and not (is_size and ".shape" in first):
+            self._ties.append(f"{spelling} == {first} * {scale} + {offset}")
+        return dim
 
-    def violations(self) -> Iterator[tuple[str, Size]]:
-        """For each guard that the graph relies on, an integer that is positive if it is broken.
+    @property
+    def knows_guards(self) -> bool:
+        return self._env is not None and bool(self._env.var_to_sources)
+
+    def guards(self) -> list[Guard]:
+        """All that tracing and decomposing took to be true of the inputs' sizes.
 
         `if height > width` or `int(height * 0.5)` in a module leaves no other trace in its graph.
         """
-        for guard in dict.fromkeys(filter(_steers, self._guards)):
-            try:
-                left, right = map(self._evaluate, guard.canonical.args)
-            except UnsupportedError:
-                continue
-            relation, b = guard.canonical.rel_op, self._b
-            gap = left - right if relation.startswith("<") else right - left
-            if relation in ("==", "!="):
-                gap = b.integer("sym_max", gap, 0 - gap)
-            excess = 1 - gap if relation == "!=" else gap + int(relation in ("<", ">"))
-            yield str(guard), b.integer("sym_max", excess, 0)
+        env = self._env
+        exprs = dict.fromkeys(env.replace(guard.expr) for guard in env.guards) if env else {}
+        codes = [_printed(x, self._spellings.get) for x in exprs if x != sympy.true]
+        return list(map(traced_guard, [*self._ties, *codes]))
 
     def bind(self, size: int | torch.SymInt, value: Size) -> Size:
         """Say that `value` computes `size`. Gives the first value that was said to."""
@@ -143,33 +153,16 @@ class Sizes:
         return self._known[expr]
 
     def _compute(self, expr: Any) -> Size:
-        kind, terms = type(expr).__name__, expr.args
-        if kind in ("Pow", "PowByNatural") and terms[1].is_Integer and terms[1] > 0:
-            kind, terms = "Mul", [terms[0]] * int(terms[1])
-        if kind in _OPS:
-            combine = functools.partial(self._b.integer, _OPS[kind])
-            return functools.reduce(combine, map(self._evaluate, terms))
-        if kind in ("FloorToInt", "TruncToInt", "CeilToInt"):
-            factor, rest = terms[0].as_coeff_Mul()
-            if type(rest).__name__ == "IntTrueDiv" and factor == 1:
-                a, b = map(self._evaluate, rest.args)
-                return (a + (b - 1) if kind == "CeilToInt" else a) // b
-            if type(rest).__name__ == "ToFloat" and kind != "CeilToInt" and factor > 0:
-                return scaled(self._evaluate(rest.args[0]), float(factor))
-        raise UnsupportedError(f"the size {expr} cannot be computed from the inputs' shapes")
+        def spelling(symbol: Any) -> str | None:
+            known = self._known.get(symbol)
+            return (
+                known.name if isinstance(known, Symbol) else None if known is None else str(known)
+            )
 
-
-def _steers(guard: Any) -> bool:
-    """Whether a guard may have chosen a branch. The others are about strides or sizes 0 and 1."""
-    if not guard.is_Relational:
-        return False
-    if guard.rel_op == "==":
-        return True
-    if any(side.is_number and side <= 2 for side in guard.args):
-        return False
-    plain = [side.is_Atom for side in guard.args]
-    # A bound on one dim is in its range already.
-    return all(plain) if guard.rel_op == "!=" else not all(plain) or len(guard.free_symbols) > 1
+        result = self._b.formula(formula_of(_printed(expr, spelling)))
+        if not isinstance(result, int | Symbol):
+            raise UnsupportedError(f"the size {expr} is not an integer")
+        return result
 
 
 def _largest(root: Any, checks: list[Any], dims: dict[Any, int], values: range) -> int | None:

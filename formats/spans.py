@@ -1,0 +1,104 @@
+"""Marks the nodes that stay in fp32 when a graph runs in fp16 (docs/pytorch.md).
+
+They are the steps inside one op, which PyTorch's kernels do in fp32, and the spans that begin at a
+model's own cast to float32. In an fp32 model, `.to(x.dtype)` is traced as just the same cast, so
+nothing shows where a span ends. It lasts while the module that began it is running, up to a product
+with a tensor from outside it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from texeltwin.formats.builder import Builder, Formula, Tensor
+from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.graph import Node
+from texeltwin.reference.ops import OPS
+from texeltwin.reference.precision import PRODUCTS
+
+# Their dtype argument says nothing about precision.
+_FILLS = ("empty", "full", "ones", "scalar_tensor", "zeros")
+# No step of these is larger or finer than their result, and common networks are full of them.
+_FINE_IN_FP16 = ("group_norm", "instance_norm", "native_group_norm", "pow")
+# Like the ops that move elements, these round nothing.
+_EXACT = ("cast", "constant_pad_nd", "full", "where")
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _tagged(value: Any, span: str | None) -> Any:
+    if isinstance(value, list | tuple):
+        return [_tagged(item, span) for item in value]
+    return replace(value, span=span) if isinstance(value, Tensor) else value
+
+
+def _continued(b: Builder, floats: Sequence[Tensor], multiplies: bool) -> str | None:
+    """The span that a call on these tensors belongs to, as the path of its module."""
+    here = b.origin
+
+    def reaches(x: Tensor) -> bool:
+        return x.span is not None and (not x.span or f"{here}.".startswith(f"{x.span}."))
+
+    spans = [str(x.span) for x in floats if reaches(x)]
+    outside = [x for x in floats if not reaches(x)]
+    if not spans or (multiplies and outside):
+        return None
+    # A submodule leaves it on meeting another tensor, or all later layers would be in it.
+    joins = here not in spans and any(x.data is None for x in outside)
+    return None if joins else min(spans, key=len)
+
+
+def _inner_steps(b: Builder, nodes: Sequence[Node]) -> set[str]:
+    """The nodes of one call that compute on what another of them computed, and those others."""
+    computed: set[str] = set()
+    steps: set[str] = set()
+    for node in nodes:
+        operands = [x for x in node.needs if b.dtype(x) in FLOATS]
+        follows = [x in computed for x in operands]
+        if node.op in PRODUCTS:
+            rounds = len(follows) > 1 and all(follows[:2])
+        else:
+            rounds = not OPS[node.op].moves and node.op not in _EXACT
+        # A float that is cast to an integer may be a position, which fp16 would move.
+        if any(follows) and (rounds or (node.op == "cast" and b.dtype(node.output) not in FLOATS)):
+            steps.add(node.output)
+        if rounds or (any(follows) and node.op not in PRODUCTS):
+            computed.add(node.output)
+    for node in reversed(nodes):
+        if node.output in steps:
+            steps.update(x for x in node.needs if x in computed or b.dtype(x) in FLOATS)
+        if node.op in PRODUCTS and node.output not in computed:
+            steps.discard(node.output)
+    return steps & {node.output for node in nodes}
+
+
+def marked(b: Builder, op: str, arguments: Sequence[Any], call: Callable[[], Any]) -> Any:
+    """The result of one call of the model, with its nodes marked. `call` adds them."""
+    if b.recorded is not None:  # It is a step of another call.
+        return call()
+    b.recorded = recorded = dict[str, Node]()
+    try:
+        result = call()
+    finally:
+        b.recorded = None
+    nodes = [node for node in recorded.values() if node.op in OPS]
+    stem, given = op.split(".")[min(1, op.count("."))], list(_leaves(arguments))
+    floats = [x for x in given if isinstance(x, Tensor) and x.dtype in FLOATS]
+    span = _continued(b, floats, any(node.op in PRODUCTS for node in nodes))
+    if stem == "type_as" or op == "aten.to.other":
+        span = arguments[1].span
+    elif span is None and not any(fill in stem for fill in _FILLS):
+        # PyTorch also makes float32 from integers, whatever the model's dtype.
+        span = b.origin if "float32" in given or not floats else None
+    # A float that follows from sizes is a Python number in the model, so it too is never rounded.
+    if span is not None or any(isinstance(x, Formula) for x in given):
+        b.fp32.update(node.output for node in nodes)
+    elif stem not in _FINE_IN_FP16:
+        b.fp32 |= _inner_steps(b, nodes)
+    return _tagged(result, span)

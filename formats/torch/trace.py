@@ -1,0 +1,76 @@
+"""Runs `torch.export` on a module so that its branches on small sizes and its state both show."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+
+from texeltwin.formats.torch.program import Converted, convert
+from texeltwin.formats.torch.sizes import small_sizes_allowed
+from texeltwin.formats.torch.state import Assignments, NewStateError
+from texeltwin.reference.errors import Error
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Traced(Converted):
+    # Tracing took every dynamic size to be at least this, and recorded no guard that says so.
+    least_size: int
+    # The paths of what `forward` assigned and the graph does not keep as state.
+    assigned: Sequence[str]
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For a trace that may fail. PyTorch logs pages about that, besides raising."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _export(
+    module: torch.nn.Module, example: Example, dynamic_shapes: Any, assignments: Assignments
+) -> ExportedProgram:
+    while True:
+        try:
+            with assignments.watched():
+                return torch.export.export(
+                    module, *example, dynamic_shapes=dynamic_shapes, strict=False
+                )
+        except NewStateError:
+            continue
+        except Error:
+            raise
+        except Exception as error:  # Tracing runs the user's code, so it can raise anything.
+            raise Error(f"torch.export failed: {error}") from error
+
+
+def trace(
+    module: torch.nn.Module, example: Example, dynamic_shapes: Any, renamed: Mapping[str, str] = {}
+) -> Traced:
+    assignments = Assignments(module)
+
+    def finished(program: ExportedProgram, least_size: int) -> Traced:
+        converted = convert(program, {**assignments.paths, **renamed})
+        return Traced(**vars(converted), least_size=least_size, assigned=assignments.others)
+
+    if dynamic_shapes:
+        # Export refuses a named Dim if it then finds a guard such as n != 1.
+        with contextlib.suppress(Error):
+            with small_sizes_allowed(), quietly():
+                program = _export(module, example, dynamic_shapes, assignments)
+            return finished(program, 1)
+    return finished(_export(module, example, dynamic_shapes, assignments), 2)
