@@ -24,7 +24,7 @@ def load(
     """The graph of a .pte program, a .pt2 archive, a bare delegate blob or a saved case.
 
     `method` defaults to the only one, or else to `forward`. `weights` are the program's .ptd files,
-    and default to those in its folder. Nothing in a file is ever run.
+    and default to those in its folder. No code in a file is ever run.
     """
     path = Path(path)
     given = [weights] if isinstance(weights, str | os.PathLike) else weights or ()

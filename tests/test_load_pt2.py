@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -78,15 +80,23 @@ def test_writes_in_place_and_through_views(functional, tmp_path):
     assert_agrees(saved(tmp_path, module, runs[0], functional=functional), module, runs)
 
 
-def test_a_write_that_cannot_be_followed_is_refused(tmp_path):
-    def stale(_, x):
+def test_a_write_is_seen_through_an_earlier_view(tmp_path):
+    def function(_, x):
         y = x + 1
         view = y.view(-1)
         y.relu_()
-        return view * 2
+        return (view * 2,)
 
-    with pytest.raises(UnsupportedError, match=r"relu_.*later read through another view"):
-        saved(tmp_path, Net(stale), (torch.randn(2, 3),))
+    module, x = Net(function), torch.linspace(-3, 3, 6).view(2, 3)
+    assert_agrees(saved(tmp_path, module, (x,)), module, [(x,)])
+
+
+def test_a_network_with_plain_writes_in_place_opens_without_pytorch(tmp_path):
+    module = Net(lambda m, x: (m.layers[0](x).add_(x).relu_(),), nn.Conv2d(2, 2, 1))
+    x = torch.randn(1, 2, 3, 3)
+    assert_agrees(saved(tmp_path, module, (x,)), module, [(x,)])
+    code = "import sys, texeltwin; texeltwin.load(sys.argv[1]); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "a.pt2"], check=True)
 
 
 def test_dynamic_sizes_keep_their_ranges_and_ties(tmp_path):
@@ -109,8 +119,8 @@ def test_strided_and_bfloat16_weights(tmp_path):
 
 
 def test_unsupported_ops_are_listed_with_their_modules(tmp_path):
-    module = Net(lambda m, x: m.layers[0](x.sort()[0].relu()), nn.Softshrink())
-    with pytest.raises(UnsupportedError, match=r"aten.sort.*\n  aten.softshrink.* \(at layers.0\)"):
+    module = Net(lambda m, x: m.layers[0](x.sort()[0].relu()), Net(lambda _, x: x.lgamma()))
+    with pytest.raises(UnsupportedError, match=r"aten.sort.*\n  aten.lgamma.* \(in layers.0\)"):
         saved(tmp_path, module, (torch.randn(3),))
 
 
@@ -148,6 +158,13 @@ def test_nothing_in_an_archive_is_run(tmp_path):
     with pytest.raises(UnsupportedError, match="is not scale"):
         tt.load(rewritten(tmp_path, lambda _, x: x.replace(b"Symbol(", f"{code} or (".encode())))
     assert not mark.exists()
+
+
+@pytest.mark.parametrize("op", [b"aten.from_file.default", b"aten.save.default", b"os.system"])
+def test_an_archive_cannot_name_a_function_that_reaches_outside(op, tmp_path):
+    path = rewritten(tmp_path, lambda _, x: x.replace(b"aten.relu.default", op))
+    with pytest.raises(UnsupportedError, match="not an op that we can import"):
+        tt.load(path)
 
 
 def test_sizes_in_an_archive_are_checked(tmp_path, monkeypatch):
