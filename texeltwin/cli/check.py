@@ -18,6 +18,9 @@ def check(
     model: args.Model,
     inputs: args.Inputs = None,
     precision: args.Precision = None,
+    keep_fp32: Annotated[
+        list[str] | None, typer.Option(help="A module to leave in fp32. It can be repeated.")
+    ] = None,
     fp16_tolerance: Annotated[
         float, typer.Option(min=0, help="The share by which fp16 may put an output off.")
     ] = 0.05,
@@ -55,7 +58,16 @@ def check(
 
     with line.live:
         report = check_runs(
-            graph, given, target, options, precision, out, timeout, progress, fp16_tolerance
+            graph,
+            given,
+            target,
+            options,
+            precision,
+            out,
+            timeout,
+            progress,
+            fp16_tolerance,
+            keep_fp32 or (),
         )
     seconds, tally = time.monotonic() - started, report.tally
     print(report.verdict)

@@ -41,6 +41,7 @@ def check(
     graph: Graph,
     *inputs: Any,
     precision: str | None = None,
+    keep_fp32: Sequence[str] = (),
     backend: str = "vulkan",
     storage: str | None = None,
     packed_dim: int | None = None,
@@ -66,6 +67,7 @@ def check(
         precision,
         Path(out) if out else None,
         fp16_tolerance=fp16_tolerance,
+        keep_fp32=keep_fp32,
     )
 
 
@@ -206,12 +208,13 @@ def check_runs(
     timeout: float = TIMEOUT,
     progress: Progress = lambda activity, share: None,
     fp16_tolerance: float = TOLERANCE,
+    keep_fp32: Sequence[str] = (),
 ) -> Report:
     require(
         isinstance(fp16_tolerance, numbers.Real) and fp16_tolerance >= 0,
         f"the fp16 tolerance must be a share such as {TOLERANCE}, not {fp16_tolerance!r}",
     )
-    runnable = in_precision(graph, precision)
+    runnable = in_precision(graph, precision, keep_fp32)
     for arguments in given:
         runnable.infer(arguments)
     steps = runs(graph, given)
