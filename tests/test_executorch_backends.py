@@ -12,11 +12,11 @@ import torch
 
 import texeltwin as tt
 from texeltwin.backends.executorch import ExecuTorchBackend, ExecuTorchProgram, exported
+from texeltwin.backends.executorch.bug_report import write_report
 from texeltwin.backends.torch_module import EagerBackend, GraphModule
 from texeltwin.formats.executorch import schemas
 from texeltwin.formats.executorch.blob import unwrap
 from texeltwin.formats.executorch.write import is_delegated, to_pte
-from texeltwin.fuzz.campaign.bug_report import write_report
 from texeltwin.fuzz.generate.cases import draw_case
 from texeltwin.fuzz.generate.seeded import CaseDrawer
 from texeltwin.fuzz.reduce.edits import with_tensors

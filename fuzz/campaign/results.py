@@ -98,7 +98,7 @@ class Results:
         if not (which and self.findings):
             return
         from texeltwin.backends.executorch import ExecuTorchBackend
-        from texeltwin.fuzz.campaign.bug_report import write_report
+        from texeltwin.backends.executorch.bug_report import write_report
 
         backend = ExecuTorchBackend(*which)
         with ChildProcess(WITNESS, self.settings.timeout) as witness:
