@@ -1,11 +1,12 @@
 """Backends by name."""
 
+import contextlib
 import functools
 import inspect
 import os
 import pkgutil
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -22,6 +23,7 @@ ENTRY_POINTS = "texeltwin.backends"
 EXPORT = "+export"
 # A user's class or function gets each of these that it has a parameter for.
 _MAKER_OPTIONS = ("device", "validate")
+_OWN = ("vulkan", "reference", "torch")
 _EXECUTORCH = {f"executorch-{x}": x for x in ("portable", "vulkan", "xnnpack")}
 
 
@@ -41,6 +43,20 @@ class Target:
         """Those beside the backend's name that are set."""
         options = {"device": self.device, "shaders": self.shaders, "validate": self.validate}
         return {name: x for name, x in options.items() if x is not None and x is not False}
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.backend in _OWN or bool(executorch_runtime(self.backend))
+
+    @contextlib.contextmanager
+    def importable(self) -> Iterator[None]:
+        """While this lasts, a user's backend is also looked for in the current folder."""
+        folder = os.getcwd()
+        with contextlib.ExitStack() as stack:
+            if not self.is_built_in and folder not in sys.path:
+                sys.path.append(folder)
+                stack.callback(sys.path.remove, folder)
+            yield
 
     def require_honoured(self, honoured: Collection[str] = ()) -> None:
         """A run that ignored an option would pass for a test of something that it never ran."""
@@ -66,10 +82,8 @@ def _foreign(target: Target) -> Backend:
     """From `module:object` or an entry point. The object is a backend, or makes one if called."""
     name, installed = target.backend, entry_points(group=ENTRY_POINTS)
     if ":" not in name and name not in installed.names:
-        known = ", ".join(["vulkan", "reference", "torch", *_EXECUTORCH, *sorted(installed.names)])
+        known = ", ".join([*_OWN, *_EXECUTORCH, *sorted(installed.names)])
         raise Error(f"unknown backend {name!r}: choose {known}, or module:object")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # A console script does not look there.
     try:
         found = pkgutil.resolve_name(name) if ":" in name else installed[name].load()
         is_maker = isinstance(found, type) or (callable(found) and not hasattr(found, "compile"))
@@ -99,11 +113,11 @@ def _open(target: Target, _overlay: object, _process: int) -> Backend:
         from texeltwin.accelerated.runtime.backend import VulkanBackend
 
         return VulkanBackend(target.device, target.shaders, target.validate)
-    which = executorch_runtime(target.backend)
-    if not which and target.backend not in ("reference", "torch"):
-        return Guarded(_foreign(target))
+    if not target.is_built_in:
+        with target.importable():
+            return Guarded(_foreign(target))
     target.require_honoured()
-    if which:
+    if which := executorch_runtime(target.backend):
         from texeltwin.backends.executorch import ExecuTorchBackend
 
         return Guarded(ExecuTorchBackend(*which))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.errors import LimitError, UnsupportedError, require
@@ -75,6 +76,8 @@ class Guarded:
         self.support: Support = getattr(backend, "support", Support())
         require(isinstance(self.support, Support), "a backend's support must be a tt.Support")
         self.has_claims = hasattr(backend, "support")
+        self.witness = getattr(backend, "witness", None)
+        self.bug_report = getattr(backend, "bug_report", None)
         self._backend, self.description = backend, str(backend.description)
 
     def compile(self, graph: Graph, options: Options) -> Program:
@@ -91,6 +94,19 @@ class Guarded:
         self._backend.close()
 
 
-def support_of(backend: Backend) -> Support | None:
-    """None for our own, which take every graph that the fuzzer can draw."""
-    return backend.support if isinstance(backend, Guarded) else None
+class BackendInfo(NamedTuple):
+    """What a backend says of itself, as data that another process can have."""
+
+    description: str
+    # None for our own backends, which take every graph that the fuzzer can draw.
+    support: Support | None
+    witness: str | None
+    has_bug_report: bool
+    # Its programs cannot be observed, so only reducing a case finds the guilty node.
+    is_black_box: bool
+
+    @classmethod
+    def of(cls, backend: Backend) -> "BackendInfo":
+        names = ("support", "witness", "bug_report", "is_observable")
+        support, witness, report, is_observable = (getattr(backend, x, None) for x in names)
+        return cls(backend.description, support, witness, bool(report), not is_observable)

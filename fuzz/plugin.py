@@ -76,7 +76,7 @@ class CaseItem(pytest.Item):
             outcome = gate.replay(self.path)
         except Error as error:
             raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
-        self.user_properties.append((_DEVICE_PROPERTY, one_line(gate.child.description)))
+        self.user_properties.append((_DEVICE_PROPERTY, one_line(gate.child.info.description)))
         self.user_properties.append((_COUNTS_PROPERTY, outcome.tally.element_counts))
         if outcome.grade == Grade.KNOWN:
             pytest.xfail(printable(outcome.detail))

@@ -54,6 +54,8 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
+    """It may also have `support`, `witness` and `bug_report` (docs/testing-your-runtime.md)."""
+
     @property
     def description(self) -> str:
         """What runs the graphs, down to the device."""

@@ -1,6 +1,7 @@
 """The ExecuTorch backends. Tests that run its runtime skip without the `executorch` wheel."""
 
 import importlib.util
+import io
 import random
 import runpy
 import sys
@@ -12,7 +13,7 @@ import torch
 
 import texeltwin as tt
 from texeltwin.backends.executorch import ExecuTorchBackend, ExecuTorchProgram, exported
-from texeltwin.backends.executorch.bug_report import write_report
+from texeltwin.backends.executorch.bug_report import report_files
 from texeltwin.backends.torch_module import EagerBackend, GraphModule
 from texeltwin.formats.executorch import schemas
 from texeltwin.formats.executorch.blob import unwrap
@@ -66,15 +67,13 @@ def test_without_the_wheel_the_error_says_how_to_get_it(monkeypatch):
         ExecuTorchBackend("xnnpack", export=False)
 
 
-def test_a_report_is_written_only_if_eager_pytorch_confirms_it(tmp_path, monkeypatch):
-    case = tt.Case(one("mul", 2.0), tt.Options(), ([X],))
-    assert write_report(case, b"program", tmp_path / "a.pte")
-    assert sorted(x.name for x in tmp_path.iterdir()) == ["a.npz", "a.pte", "run_finding.py"]
-    assert np.load(tmp_path / "a.npz")["run0_eager0"].tolist() == [[-2, 4, 6]]
-    assert "import texeltwin" not in (tmp_path / "run_finding.py").read_text()
+def test_a_report_is_made_only_if_eager_pytorch_confirms_it(monkeypatch):
+    files = report_files(one("mul", 2.0), [[X]], "a", b"program")
+    assert list(files) == ["a.pte", "a.npz", "run_finding.py"]
+    assert np.load(io.BytesIO(files["a.npz"]))["run0_eager0"].tolist() == [[-2, 4, 6]]
+    assert b"import texeltwin" not in files["run_finding.py"]
     monkeypatch.setattr(GraphModule, "forward", lambda self, x: (x,))
-    assert not write_report(case, b"program", tmp_path / "b.pte")
-    assert not (tmp_path / "b.pte").exists()
+    assert not report_files(one("mul", 2.0), [[X]], "a", b"program")
 
 
 @needs_wheel
@@ -97,7 +96,8 @@ def test_a_build_without_the_vulkan_runtime_says_so():
 @pytest.mark.parametrize(("written", "fails"), [("relu", False), ("abs", True)])
 def test_the_runner_tells_a_wrong_program_from_a_right_one(tmp_path, written, fails):
     program = ExecuTorchBackend("xnnpack", export=False).serialize(one(written))
-    write_report(tt.Case(one("relu"), tt.Options(), ([X],)), program, tmp_path / "a.pte")
+    for name, data in report_files(one("relu"), [[X]], "a", program).items():
+        (tmp_path / name).write_bytes(data)
     assert runpy.run_path(tmp_path / "run_finding.py")["main"](tmp_path / "a.pte") == fails
 
 

@@ -7,7 +7,7 @@ from hypothesis import reject
 from hypothesis import strategies as st
 
 from texeltwin.backends.registry import resolve
-from texeltwin.backends.support import Support, support_of
+from texeltwin.backends.support import BackendInfo, Support
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.generate.cases import ALL_OPS, draw_case
 from texeltwin.fuzz.generate.draft import Draft
@@ -65,7 +65,7 @@ def cases(
 ) -> st.SearchStrategy[Case]:
     """Graphs, each with data for a sequence of runs at changing shapes, that suit the backend."""
     ops = tuple(Support(ops).ops)  # Validates them.
-    support = None if backend is None else support_of(resolve(backend))
+    support = None if backend is None else BackendInfo.of(resolve(backend)).support
     usable = support.usable(ops) if support else ops
 
     @st.composite

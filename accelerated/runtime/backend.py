@@ -23,6 +23,8 @@ def _close_programs(programs: "weakref.WeakSet[VulkanProgram]") -> None:
 
 
 class VulkanBackend:
+    is_observable = True
+
     def __init__(
         self, device: int | str | None = None, shaders: Path | None = None, validate: bool = False
     ) -> None:

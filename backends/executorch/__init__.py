@@ -7,6 +7,7 @@ exporter, which tests its passes too.
 import copy
 import functools
 import importlib
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
+from texeltwin.backends.executorch.bug_report import report_files
 from texeltwin.backends.support import Support
 from texeltwin.backends.torch_module import GraphModule, as_tensors
 from texeltwin.formats.executorch import write_vulkan, write_xnnpack
@@ -63,7 +65,7 @@ def exported(graph: Graph, runtime: str) -> tuple[bytes, ExportedProgram]:
     partitioners = []
     if runtime in _DELEGATES:
         _, module, name = _DELEGATES[runtime]
-        options = [{DYNAMIC_OPTION: True}] * (runtime == "vulkan" and is_dynamic(graph))
+        options = [{DYNAMIC_OPTION: True}] if runtime == "vulkan" and is_dynamic(graph) else []
         make = getattr(importlib.import_module(f"executorch.backends.{module}"), name)
         partitioners.append(make(*options))
     try:
@@ -115,6 +117,8 @@ class ExecuTorchProgram:
 
 
 class ExecuTorchBackend:
+    witness = "texeltwin.backends.torch_module:EagerBackend"
+
     def __init__(self, runtime: str, export: bool) -> None:
         """`runtime` is vulkan, xnnpack or portable. The last is always reached by exporting."""
         try:
@@ -133,7 +137,7 @@ class ExecuTorchBackend:
                 "Vulkan one: build ExecuTorch from source with "
                 f"-DEXECUTORCH_BUILD_{runtime.upper()}=ON",
             )
-        self.description = f"{release} {runtime}" + ", through its exporter" * self._export
+        self.description = f"{release} {runtime}{', through its exporter' if self._export else ''}"
         self.support = Support(
             *_OPS_AND_DTYPES[runtime],
             state=False,
@@ -155,6 +159,9 @@ class ExecuTorchBackend:
         if self._export and is_dynamic(graph):
             return ExecuTorchProgram(self._runtime, *exported(graph, self._name))
         return ExecuTorchProgram(self._runtime, self.serialize(graph))
+
+    def bug_report(self, graph: Graph, runs: Sequence[Arguments], name: str) -> dict[str, bytes]:
+        return report_files(graph, runs, name, self.serialize(graph))
 
     def close(self) -> None:
         pass

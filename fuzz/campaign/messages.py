@@ -17,6 +17,7 @@ class Found(TypedDict):
 
 class Message(TypedDict, total=False):
     device: str
+    has_bug_report: bool
     found: Found
     # From `Tally.plain`: the counts since the last message.
     tally: Mapping[str, Any]

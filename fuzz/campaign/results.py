@@ -1,21 +1,24 @@
 """What a campaign has found so far, gathered from its workers."""
 
+import contextlib
 import hashlib
 import math
 import re
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from texeltwin.backends.registry import executorch_runtime
-from texeltwin.formats.case import SUFFIX, load_case
+from texeltwin.formats.case import SUFFIX, Case, load_case
 from texeltwin.fuzz.campaign.messages import Found, Message
-from texeltwin.fuzz.child_process import WITNESS, ChildProcess
+from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.generate.cases import ALL_OPS
 from texeltwin.fuzz.generate.plan import combinations
 from texeltwin.fuzz.settings import Settings
-from texeltwin.fuzz.verdicts.finding import Finding
+from texeltwin.fuzz.stopwatch import Work, timed
+from texeltwin.fuzz.verdicts.finding import Finding, FoundError
 from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.reference.files import write_atomically
 from texeltwin.shaders import BUILT_IN, VARIANT_MACROS
@@ -29,6 +32,11 @@ class Saved:
     intermittent: bool
     # When its cause was first seen, in seconds into the campaign.
     seconds: float
+
+
+def _bug_report(case: Case, name: str, backend: Any) -> dict[str, bytes]:
+    with timed(Work.SLOW):
+        return dict(backend.bug_report(case.graph, [x for x in case.steps if x is not None], name))
 
 
 class Results:
@@ -48,8 +56,9 @@ class Results:
         self.interrupted = False
         # What ended the campaign early, or kept it from starting.
         self.error: str | None = None
-        # By cause, for ExecuTorch: its .pte, or None if eager PyTorch did not confirm it.
-        self.reports: dict[str, Path | None] = {}
+        # By cause: the files of its bug report, or none if the backend could not confirm it.
+        self.reports: dict[str, list[Path]] = {}
+        self._has_bug_report = False
         self._start = time.monotonic()
         self._seconds: float | None = None
         self._earlier = set(self.out.glob(f"*{SUFFIX}"))
@@ -68,6 +77,7 @@ class Results:
             self.tally += Tally.from_plain(message["tally"])
         if "found" in message:
             self._save(message["found"])
+        self._has_bug_report |= message.get("has_bug_report", False)
         self.occurrences.update(message.get("seen", {}))
         self.known.update(message.get("known", {}))
         self.reasons |= message.get("reasons", {})
@@ -92,22 +102,21 @@ class Results:
             kept.path.unlink(missing_ok=True)
 
     def finish(self) -> None:
-        """Stop the clock. Beside each case that ExecuTorch fails, put a bug report's files."""
+        """Stop the clock, and put the backend's files for a bug report beside each case."""
         self.stop(self.seconds)
-        which = executorch_runtime(self.settings.target.backend)
-        if not (which and self.findings):
+        if not (self._has_bug_report and self.findings):
             return
-        from texeltwin.backends.executorch import ExecuTorchBackend
-        from texeltwin.backends.executorch.bug_report import write_report
-
-        backend = ExecuTorchBackend(*which)
-        with ChildProcess(WITNESS, self.settings.timeout) as witness:
+        with ChildProcess(self.settings.target, self.settings.timeout) as child:
             for cause, saved in self.findings.items():
-                case, path = load_case(saved.path), saved.path.with_suffix(".pte")
-                # What crashes ExecuTorch may crash PyTorch too, and must not do so in this process.
-                is_safe = not (saved.finding.is_fatal and witness.judge(case).finding)
-                confirmed = is_safe and write_report(case, backend.serialize(case.graph), path)
-                self.reports[cause] = path if confirmed else None
+                files = {}
+                with contextlib.suppress(FoundError):  # The case may crash the hook too.
+                    files = child.call(_bug_report, load_case(saved.path), saved.path.stem)
+                self.add_report(cause, files)
+
+    def add_report(self, cause: str, files: Mapping[str, bytes]) -> None:
+        self.reports[cause] = [self.out / Path(name).name for name in files]
+        for path, data in zip(self.reports[cause], files.values()):
+            write_atomically(path, data)
 
     def unreached(self) -> list[str]:
         """The combinations of op, dtype, storage and packed dim that no result had."""

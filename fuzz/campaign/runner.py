@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from texeltwin.backends.registry import executorch_runtime
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz.campaign.messages import Found, Message, Send
 from texeltwin.fuzz.child_process import ChildProcess
@@ -35,15 +34,15 @@ class Runner:
 
     def __init__(self, settings: Settings, child: ChildProcess, send: Send) -> None:
         self._settings, self._child, self._send = settings, child, send
-        ops, has_release = settings.ops or ALL_OPS, not child.is_black_box
-        self._plan = Plan(settings.seed or 0, ops, settings.sizes, child.support, has_release)
+        ops, has_release = settings.ops or ALL_OPS, not child.info.is_black_box
+        self._plan = Plan(settings.seed or 0, ops, settings.sizes, child.info.support, has_release)
         self._deadline = time.monotonic() + (settings.seconds or math.inf)
-        self._reasons = {x.cause: x.reason for x in settings.known_on(child.description)}
+        self._reasons = {x.cause: x.reason for x in settings.known_on(child.info.description)}
         self._causes: set[str] = set()
         self._signatures: dict[causes.Signature, str] = {}
         # The counts not yet sent, the number of the first case after them, and the last send.
         self._tally, self._next, self._sent_at = Tally(), 0, 0.0
-        send({"device": child.description})
+        send({"device": child.info.description, "has_bug_report": child.info.has_bug_report})
 
     def _cases(self, batch: range) -> Iterator[tuple[int, Recipe, Case]]:
         for number in batch:
@@ -65,9 +64,9 @@ class Runner:
                 require_started(child, verdict)
                 self._tally += verdict.tally.in_tier(*recipe.tier)
                 self._next = number + batch.step
-                if case.graph.placements and child.support and not verdict.shows_layouts:
+                if case.graph.placements and child.info.support and not verdict.shows_layouts:
                     self._tally.unseen_layouts += verdict.tally.graphs
-                if (failure := verdict.failure(case)) and child.is_black_box:
+                if (failure := verdict.failure(case)) and child.info.is_black_box:
                     self._reduce_black_box(failure)
                 elif failure:
                     self._reduce_observed(failure, recipe)
@@ -83,7 +82,7 @@ class Runner:
 
     def _send_failure(self, failure: Failure, intermittent: bool) -> None:
         case, finding, _ = failure
-        device, seed = self._child.description, self._settings.seed
+        device, seed = self._child.info.description, self._settings.seed
         data = dumps(replace(case, note={"found": str(finding), "device": device, "seed": seed}))
         found = Found(
             finding=finding.plain(), case=data, size=size(case), intermittent=intermittent
@@ -96,10 +95,10 @@ class Runner:
     def _confirmed(self, case: Case, verdict: Verdict) -> Verdict:
         """A wrong result that the witness shares, or cannot judge, counts as a declined graph."""
         failure = verdict.failure(case)
-        if failure and not failure.finding.is_fatal and executorch_runtime(self._settings.backend):
+        if failure and not failure.finding.is_fatal and self._child.info.witness:
             second = self._child.witness.judge(failure.case)
             if second.finding or not second.tally.graphs:
-                return Verdict.declined("eager PyTorch misses the bounds too, or cannot run it")
+                return Verdict.declined("its witness misses the bounds too, or cannot run it")
         return verdict.held_to_claim()
 
     def _count(self, cause: str, failure: Failure, intermittent: bool = False) -> bool:

@@ -78,7 +78,7 @@ class Recorder:
             },
             # Named by the file alone, since the folder will be copied elsewhere.
             "findings": [asdict(x) | {"path": x.path.name} for x in results.findings.values()],
-            "confirmed": {cause: bool(path) for cause, path in results.reports.items()},
+            "reports": {cause: [x.name for x in files] for cause, files in results.reports.items()},
             "earlier": self._earlier,
         }
 

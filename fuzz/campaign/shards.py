@@ -14,9 +14,6 @@ from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.campaign.shard_record import NAME, Record, attempts, identity
 from texeltwin.fuzz.settings import Settings
 from texeltwin.reference.errors import MALFORMED, Error, require
-from texeltwin.reference.files import write_atomically
-
-_RUNNER = "run_finding.py"
 
 
 class _Attempt(NamedTuple):
@@ -79,13 +76,10 @@ def _add_shard(results: Results, runs: Sequence[_Attempt]) -> Record:
 
 
 def _copy_reports(results: Results, record: Record, folder: Path) -> None:
-    """The files for bug reports on ExecuTorch, which this host may not be able to make."""
-    for cause, confirmed in record["confirmed"].items():
-        kept = results.findings[cause].path if cause in results.findings else None
-        if kept and (folder / kept.name).exists():
-            results.reports[cause] = kept.with_suffix(".pte") if confirmed else None
-            for name in (f"{kept.stem}.pte", f"{kept.stem}.npz", _RUNNER) * confirmed:
-                write_atomically(results.out / name, (folder / name).read_bytes())
+    """Copy the bug report of each case that was kept, since this host may not have the backend."""
+    for cause, names in record.get("reports", {}).items():
+        if cause in results.findings and (folder / results.findings[cause].path.name).exists():
+            results.add_report(cause, {x: (folder / Path(x).name).read_bytes() for x in names})
 
 
 def merge(folders: Sequence[Path], out: Path) -> Results:

@@ -15,7 +15,7 @@ from multiprocessing.reduction import send_handle
 from typing import Any, NamedTuple, Self, TypeVar
 
 from texeltwin.backends.registry import Target
-from texeltwin.backends.support import Support
+from texeltwin.backends.support import BackendInfo
 from texeltwin.formats.case import Case
 from texeltwin.fuzz import stopwatch
 from texeltwin.fuzz.child_process.process_group import ProcessGroup
@@ -32,7 +32,6 @@ T = TypeVar("T")
 # A mobile driver can take half a minute over one pipeline, so slow work gets this many timeouts.
 _SLOW_TIMEOUTS = 10
 _JUDGING_SECONDS = 3600.0
-WITNESS = Target("texeltwin.backends.torch_module:EagerBackend")
 _START_TIMEOUT = 120.0
 # A runtime may keep every pipeline that it has compiled, which takes gigabytes by then.
 _CALLS_PER_FORK = 20_000
@@ -56,9 +55,6 @@ def _last_words(log: str) -> list[str]:
 class ChildProcess:
     """A child lives for many calls. After a crash, a hang or a lost device, a new one starts."""
 
-    description: str
-    support: Support | None
-
     def __init__(
         self,
         target: Target,
@@ -80,10 +76,9 @@ class ChildProcess:
         # Whether the backend is known to be able to run anything at all.
         self.has_worked = False
         self._slow_timeouts = _SLOW_TIMEOUTS
-        self.description, self.support = self._start()
-        self.is_black_box = target.backend != "vulkan"
+        self.info = self._start()
 
-    def _start(self) -> Any:
+    def _start(self) -> BackendInfo:
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the child.
         self._stopwatch = tempfile.TemporaryFile()  # noqa: SIM115  Likewise.
@@ -100,10 +95,11 @@ class ChildProcess:
             )
         self._pipe = Connection(ours.detach())
         self._pipe.send((self._target, sys.path))
-        answer = self._receive(max(self._timeout, _START_TIMEOUT))
+        with self._target.importable():  # To unpickle `Support.accepts`.
+            answer: BackendInfo | Finding = self._receive(max(self._timeout, _START_TIMEOUT))
         if isinstance(answer, Finding):
             raise DeviceError(f"the backend {answer.kind} as it opened: {answer.message}")
-        if (support := answer[1]) and support.forks:
+        if answer.support and answer.support.forks:
             self._control = self._pipe
             self._fork()
         return answer
@@ -211,8 +207,8 @@ class ChildProcess:
 
     @functools.cached_property
     def witness(self) -> "ChildProcess":
-        """Eager PyTorch, in a child of its own, since it too can crash."""
-        return ChildProcess(WITNESS, self._timeout, self._waiting)
+        """The backend's witness, in a child of its own, since it too can crash."""
+        return ChildProcess(Target(str(self.info.witness)), self._timeout, self._waiting)
 
     def kill(self, grace: float = 0) -> None:
         if process := self._process:

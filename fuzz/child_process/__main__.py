@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
 from texeltwin.backends.registry import open_backend
-from texeltwin.backends.support import support_of
+from texeltwin.backends.support import BackendInfo
 from texeltwin.fuzz import stopwatch
 from texeltwin.fuzz.child_process import News
 from texeltwin.fuzz.verdicts.finding import FoundError
@@ -60,9 +60,10 @@ def main() -> None:
     with _reporting(pipe):
         target, paths = pipe.recv()
         sys.path += [x for x in paths if x not in sys.path]  # A user's backend may be on one.
-        backend = open_backend(target)
-        pipe.send((backend.description, support := support_of(backend)))
-        (_serve_from_forks if support and support.forks else _serve)(pipe, backend)
+        with target.importable():  # It may import more of its own modules as it runs.
+            backend = open_backend(target)
+            pipe.send(info := BackendInfo.of(backend))
+            (_serve_from_forks if info.support and info.support.forks else _serve)(pipe, backend)
 
 
 main()

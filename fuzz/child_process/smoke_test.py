@@ -33,9 +33,9 @@ def _is_failure_to_run(verdict: Verdict) -> bool:
 
 def require_started(child: ChildProcess, verdict: Verdict) -> None:
     """If someone else's backend has only failed so far, raise if it fails on everything."""
-    if child.has_worked or not child.support or not _is_failure_to_run(verdict):
+    if child.has_worked or not child.info.support or not _is_failure_to_run(verdict):
         return
-    tried = map(child.judge, itertools.islice(_simplest(child.support), _OPS_TRIED))
+    tried = map(child.judge, itertools.islice(_simplest(child.info.support), _OPS_TRIED))
     findings = [x.finding for x in itertools.takewhile(_is_failure_to_run, tried) if x.finding]
     if len(findings) == _OPS_TRIED and len({x.symptom for x in findings}) == 1:
         problem = f"{findings[0].kind}: {findings[0].message}"

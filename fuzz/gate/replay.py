@@ -68,7 +68,7 @@ class Gate:
     def __init__(self, child: ChildProcess, settings: Settings) -> None:
         self.child = child
         self._known: dict[tuple[int, int], list[KnownFailure]] = {}
-        for entry in settings.known_on(child.description):
+        for entry in settings.known_on(child.info.description):
             self._known.setdefault(_identity(Path(entry.case)), []).append(entry)
 
     def _judge(self, case: Case) -> Verdict:
@@ -80,7 +80,7 @@ class Gate:
         except Error as error:
             return Outcome(str(path), Grade.NOT_RUN, str(error))
         require_started(self.child, verdict := self._judge(case))
-        if self.child.is_black_box and (failure := verdict.failure(case)):
+        if self.child.info.is_black_box and (failure := verdict.failure(case)):
             # As a campaign does, so that both name the same cause.
             verdict.finding = isolate(failure, self._judge).finding
         listed = self._known.get(_identity(path), [])

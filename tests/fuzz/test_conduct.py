@@ -17,14 +17,10 @@ from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
-from texeltwin.fuzz.campaign.runner import Runner
 from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.judge.barriers import faulty_commands
 from texeltwin.fuzz.settings import Settings
-from texeltwin.fuzz.verdicts.finding import Finding
-from texeltwin.fuzz.verdicts.tally import Tally
-from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference import Graph, Input, Layout, Node, Placement, State
 from texeltwin.reference.errors import OracleError
 from texeltwin.reference.ops import OPS
@@ -182,18 +178,54 @@ def test_slow_compiling_is_not_a_hang():
         assert worker.judge(case_of(chain({"x": X}, ("neg", ["x"], {})))).finding.kind == "hung"
 
 
-@pytest.mark.parametrize(("kind", "kept"), [("crashed", True), ("wrong value", False)])
-def test_a_crash_in_executorch_needs_no_witness(kind, kept):
-    class Stub:
-        description, support, is_black_box = "", None, True
-        witness = property(lambda self: self)
+class Wrong(Wrapping):
+    support = tt.Support(["neg", "abs"], ["float32"], state=False, empty=False, max_nodes=1)
 
-        def judge(self, case):
-            return Verdict.declined("PyTorch lacks this kernel")
+    def __init__(self):
+        super().__init__(lambda run, x, _: [y + 1 for y in run(x)])
 
-    runner = Runner(Settings(0, backend="executorch-xnnpack"), Stub(), lambda _: None)
-    verdict = runner._confirmed(case_of(PLUS), Verdict(Tally(1), Finding(kind, "")))
-    assert (bool(verdict.finding), verdict.tally.unsupported) == (kept, not kept)
+
+class Witnessed(Wrong):
+    witness = "reference"
+
+    def bug_report(self, graph, runs, name):
+        if graph.nodes[-1].op == "abs":
+            os.abort()
+        return {f"../{name}.txt": str(graph).encode(), "show.py": b""}
+
+
+class Excused(Wrong):
+    """Its witness is as wrong as it is, and `abs` crashes."""
+
+    witness = f"{__name__}:Wrong"
+
+    def compile(self, graph, options):
+        if graph.nodes[-1].op == "abs":
+            os.abort()
+        return super().compile(graph, options)
+
+
+SHORT = ["--seed=1", "--examples=6", "--sizes=small", "--shrink-seconds=0"]
+
+
+def test_a_witness_excuses_a_wrong_result_that_it_shares_but_never_a_crash(tmp_path, capsys):
+    assert run_here("fuzz", *SHORT, f"--backend={__name__}:Excused", "--out", tmp_path) == 1
+    assert {x.name.rpartition("-")[0] for x in tmp_path.iterdir()} == {"crashed-abs"}
+    assert "its witness misses the bounds too" in capsys.readouterr().out
+
+
+def test_a_backends_bug_report_is_saved_beside_the_case_and_merged(tmp_path, capsys):
+    shard, merged = tmp_path / "shard", tmp_path / "merged"
+    options = [f"--backend={__name__}:Witnessed", "--shard=1/1", "--out", shard]
+    assert run_here("fuzz", *SHORT, *options) == 1
+    assert run_here("merge", shard, "--out", merged) == 1
+    printed = capsys.readouterr().out
+    for folder in (shard, merged):
+        (report,) = folder.glob("*.txt")
+        assert "neg(" in report.read_text()
+        assert report.with_suffix(".case").exists()
+        assert f"bug report: python {folder}/show.py {report}" in printed
+    assert printed.count("no bug report") == 2
 
 
 class Ignoring:

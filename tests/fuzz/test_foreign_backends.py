@@ -238,3 +238,26 @@ def test_the_plugin_imports_nothing_heavy():
     heavy = "{'numpy', 'hypothesis', 'torch', 'vulkan'}"
     script = f"import sys, texeltwin.fuzz.plugin; sys.exit(bool({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+LOCAL = """
+import texeltwin as tt
+from texeltwin.backends.reference import ReferenceBackend
+
+def anything(graph):
+    return True
+
+class Local(ReferenceBackend):
+    support = tt.Support(accepts=anything)
+"""
+
+
+def test_a_backend_in_the_current_folder_leaves_the_import_path_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [x for x in sys.path if x not in ("", ".")])
+    before = list(sys.path)
+    for name in ("in_child", "in_process"):
+        Path(f"{name}.py").write_text(LOCAL)
+    assert tt.check(chain("neg"), X, backend="in_child:Local").ok
+    assert tt.assert_agrees(chain("neg"), X, backend="in_process:Local").graphs
+    assert sys.path == before

@@ -80,8 +80,8 @@ def replay(
     start, devices, outcomes = time.monotonic(), [], []
     try:
         with ChildProcess(settings.target, settings.timeout) as child:
-            devices.append(child.description)
-            print(f"Replaying on {child.description}", flush=True)
+            devices.append(child.info.description)
+            print(f"Replaying on {child.info.description}", flush=True)
             gate = Gate(child, settings)
             for file in files:
                 outcomes.append(outcome := gate.replay(file))

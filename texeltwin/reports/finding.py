@@ -67,11 +67,11 @@ def campaign_view(results: Results, cause: str) -> FindingView:
     view = FindingView(saved.finding, replay=replay_command(saved.path, results.settings.target))
     seen = f"seen {count} times, first after {saved.seconds:.1f} s"
     view.notes = [f"cause: {cause}", f"{seen}, but did not repeat" if saved.intermittent else seen]
-    if report := results.reports.get(cause):
-        command = shlex.join(["python", str(report.with_name("run_finding.py")), str(report)])
-        view.notes.append(f"confirmed against eager PyTorch: {command}")
+    if files := results.reports.get(cause):
+        script = next((["python", str(x)] for x in files[1:] if x.suffix == ".py"), [])
+        view.notes.append(f"bug report: {shlex.join([*script, str(files[0])])}")
     elif cause in results.reports:
-        view.notes.append("not confirmed: eager PyTorch also misses the bounds, or cannot run it")
+        view.notes.append("no bug report: the backend could not confirm the finding")
     try:
         view.case = load_case(saved.path)
     except (Error, OSError) as error:
@@ -82,7 +82,7 @@ def campaign_view(results: Results, cause: str) -> FindingView:
         "nodes": saved.size[0],
         "seconds": saved.seconds,
         "case": str(saved.path),
-        "report": report and str(report),
+        "report": str(files[0]) if files else None,
     }
     return view
 
@@ -107,7 +107,7 @@ def add_error_maps(views: Iterable[FindingView], target: Target, timeout: float)
                     view.error_map = child.call(_error_map, view.case)
                 except FoundError as error:
                     view.error_map = f"the backend {error.finding.kind} on a second run"
-                view.mapped_on = child.description
+                view.mapped_on = child.info.description
     except Error as error:
         reason = str(error).rstrip(".")
     for view in wanted:

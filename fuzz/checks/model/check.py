@@ -80,7 +80,7 @@ class _Check:
         self.case, self.child, self.progress = case, child, progress
         self.steps = [step for step in case.steps if step is not None]
         shapes = [[x if isinstance(x, int) else x.shape for x in step] for step in self.steps]
-        self.report = Report(child.description, shapes)
+        self.report = Report(child.info.description, shapes)
         self._positions = {node.output: i for i, node in enumerate(case.graph.nodes, 1)}
         self._activity, self._step, self._position = "", 0, 0
 

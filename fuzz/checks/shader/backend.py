@@ -91,7 +91,7 @@ class ShaderBackend:
     """A backend for graphs of the one node that the shader computes."""
 
     def __init__(self, child: ChildProcess, launch_of: Callable[[Case], Launch]) -> None:
-        self._child, self._launch_of, self.description = child, launch_of, child.description
+        self._child, self._launch_of, self.description = child, launch_of, child.info.description
 
     def compile(self, graph: Graph, options: Options) -> _ShaderProgram:
         return _ShaderProgram(self._child, self._launch_of, graph, options)
