@@ -211,16 +211,14 @@ class TorchProgram:
         self._graph = graph
         self._constants = {name: _tensor(array) for name, array in graph.constants.items()}
         self._state: dict[str, Tensor] = {}
-        self.reset()
 
     def run(self, arguments: Arguments) -> list[Array]:
-        values: Values[Tensor] = Values(self._graph, arguments, _tensor)
-        values.update(self._constants | self._state)
+        values = Values(self._graph, arguments, _tensor, self._constants | self._state)
         outputs, self._state = walk(self._graph, self._graph.infer(arguments), values, _evaluate)
         return [x.numpy().copy() for x in outputs]
 
     def reset(self) -> None:
-        self._state = {state.name: _tensor(state.start) for state in self._graph.states}
+        self._state = {}
 
     def close(self) -> None:
         self._constants, self._state = {}, {}

@@ -16,7 +16,7 @@ from texeltwin.reference.errors import Error, UnsupportedError, require
 from texeltwin.reference.formula import compute, variables
 from texeltwin.reference.inputs import Input, IntInput, check_sizes
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK
-from texeltwin.reference.op import Meta
+from texeltwin.reference.op import Meta, Op
 from texeltwin.reference.ops import INTEGER_OPS, OPS
 from texeltwin.reference.ops.symbolic import item
 
@@ -47,6 +47,12 @@ class Node:
     origin: str = ""
     # It stays in fp32 when the graph runs in fp16.
     fp32: bool = False
+    # The op itself, if it is a user's function and so not in the registry.
+    custom: Op | None = field(default=None, compare=False, kw_only=True)
+
+    @property
+    def definition(self) -> Op:
+        return self.custom or OPS[self.op]
 
     @cached_property
     def symbols(self) -> tuple[str, ...]:
@@ -82,7 +88,7 @@ class Node:
         try:
             if self.op in INTEGER_OPS:
                 return INTEGER_OPS[self.op](*operands, **self.attrs_in(metas))
-            result = OPS[self.op].shape(*operands, **self.attrs_in(metas))
+            result = self.definition.shape(*operands, **self.attrs_in(metas))
             check_limits(result)
         except Error as error:
             raise type(error)(f"{self.label}: {error}") from None
@@ -91,13 +97,13 @@ class Node:
     def working_dtype(self, metas: Metas) -> str:
         """The dtype that it computes on, which plain numbers among its operands take too."""
         first = (metas[x] for x in self.inputs if isinstance(x, str))
-        by_result = self.op in ("where", "dequantize")
+        by_result = self.definition.typed_by_result
         tensor = None if by_result else next((x for x in first if isinstance(x, Meta)), None)
         return (tensor or metas[self.output]).dtype
 
     def terms(self, metas: Metas) -> int:
         """How many elements it combines into one, at most."""
-        count = OPS[self.op].terms
+        count = self.definition.terms
         operands = (metas[x] if isinstance(x, str) else x for x in self.inputs)
         return max(count(*operands, **self.attrs_in(metas)), 1) if count else 1
 
@@ -191,7 +197,7 @@ class Graph:
             text = f"{meta.dtype}{list(meta.shape)}" if isinstance(meta, Meta) else "int"
             if place:
                 text += f" {place.storage} packed_dim={place.packed_dim}"
-                text += f" axis_map={place.axis_map}" * (place.axis_map != DEFAULT_AXIS_MAP)
+                text += "" if place.axis_map == DEFAULT_AXIS_MAP else f" axis_map={place.axis_map}"
             return f"{name}: {text}"
 
         yield from (f"input {typed(x.name)}" for x in self.inputs)
@@ -202,6 +208,11 @@ class Graph:
             yield f"{typed(node.output)} = {node.op}({', '.join(arguments)})"
         yield from (f"{'warn unless' if x.warns else 'guard'} {x.condition}" for x in self.guards)
         yield f"return {', '.join(self.outputs)}"
+
+    @cached_property
+    def tensor_nodes(self) -> Sequence[Node]:
+        """The nodes that give a tensor, and not a symbolic integer."""
+        return [node for node in self.nodes if node.op not in INTEGER_OPS]
 
     @cached_property
     def results(self) -> tuple[str, ...]:
@@ -229,8 +240,8 @@ class Graph:
         metas = self._infer(self.largest_sizes, ())
         for name in (*self._stored, *(x.name for x in self.inputs if isinstance(x, Input))):
             check_limits(metas[name])
-        for node in self.nodes:
-            if node.op in OPS and (dtype := node.working_dtype(metas)) not in OPS[node.op].dtypes:
+        for node in self.tensor_nodes:
+            if (dtype := node.working_dtype(metas)) not in node.definition.dtypes:
                 raise UnsupportedError(f"{node.label}: {dtype} is not supported")
         require(all(isinstance(metas[x], Meta) for x in self.results), "an output is not a tensor")
         return metas
@@ -241,7 +252,7 @@ class Graph:
         sources = len(self.inputs) + len(self.constants) + len(self.states)
         require(len(known) == sources, "two inputs, constants or states share a name")
         for node in self.nodes:
-            if node.op not in OPS and node.op not in INTEGER_OPS:
+            if not (node.op in OPS or node.op in INTEGER_OPS or node.custom):
                 raise UnsupportedError(f"unknown op {node.op!r}")
             if node.output in known or not known.issuperset(node.needs):
                 raise Error(
@@ -273,7 +284,9 @@ class Graph:
         }
         known: dict[Any, Meta | int] = {}  # Most models repeat their blocks.
         for node in self.nodes:
-            key = (node.form, *map(metas.get, node.needs)) if node.op in OPS else node.output
+            key = (
+                node.output if node.op in INTEGER_OPS else (node.form, *map(metas.get, node.needs))
+            )
             if (result := known.get(key)) is None:
                 result = known[key] = node.infer(metas, data)
             metas[node.output] = result

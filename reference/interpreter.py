@@ -10,7 +10,7 @@ from texeltwin.reference.errors import DataError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.op import Sharing
-from texeltwin.reference.ops import OPS
+from texeltwin.reference.ops import INTEGER_OPS
 
 T = TypeVar("T")
 # A run's outputs, and the state that follows it.
@@ -37,7 +37,7 @@ def _operands(
 
 def evaluate(node: Node, metas: Metas, values: Mapping[str, Array]) -> Array:
     """The node's result, computed in float64 and stored in its dtype."""
-    op = OPS[node.op]
+    op = node.definition
     operands = _operands(node, metas, values, np.asarray)
     if not op.moves:
         operands = [x if x is None else widen(x) for x in operands]
@@ -53,23 +53,33 @@ def estimate(node: Node, metas: Metas, values: Mapping[str, Estimate]) -> Estima
     """The node's true result, and how far a correct device may be from it."""
     operands = _operands(node, metas, values, Estimate.exact)
     with np.errstate(all="ignore"):
-        return OPS[node.op].estimate(metas[node.output].dtype, *operands, **node.attrs_in(metas))
+        return node.definition.estimate(metas[node.output].dtype, *operands, **node.attrs_in(metas))
 
 
 def sharing(
     node: Node, metas: Metas, values: Mapping[str, Estimate], result: Array
 ) -> Sharing | None:
-    rule = OPS[node.op].sharing
+    rule = node.definition.sharing
     operands = _operands(node, metas, values, Estimate.exact)
     with np.errstate(all="ignore"):
         return rule(result, *operands, **node.attrs_in(metas)) if rule else None
 
 
 class Values(dict[str, T]):
-    """The values of one run. Inputs and constants are wrapped only when a node reads them."""
+    """The values of one run. Inputs and constants are wrapped only when a node reads them.
 
-    def __init__(self, graph: Graph, arguments: Sequence[Any], wrap: Callable[[Array], T]) -> None:
-        self._given = {**graph.constants, **{x.name: a for x, a in zip(graph.inputs, arguments)}}
+    A state that is not in `state` has its start value.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        arguments: Sequence[Any],
+        wrap: Callable[[Array], T],
+        state: Mapping[str, T] = {},
+    ) -> None:
+        super().__init__(state)
+        self._given = graph.arrays | {x.name: a for x, a in zip(graph.inputs, arguments)}
         self._wrap = wrap
 
     def __missing__(self, name: str) -> T:
@@ -77,26 +87,34 @@ class Values(dict[str, T]):
         return value
 
 
-def run(
-    graph: Graph, arguments: Sequence[Any], state: Mapping[str, Array]
-) -> tuple[list[Array], dict[str, Array]]:
-    """One run's outputs and next state. Either may be a view of an argument or of a constant."""
-    values: Values[Array] = Values(graph, arguments, np.asarray)
-    values.update(state)
-    return walk(graph, graph.infer(arguments), values, evaluate)
-
-
-def start_of(graph: Graph) -> dict[str, Estimate]:
-    return {state.name: Estimate.exact(state.start) for state in graph.states}
-
-
 def walk(
     graph: Graph, metas: Metas, values: Values[T], step: Callable[[Node, Metas, Values[T]], T]
 ) -> tuple[list[T], dict[str, T]]:
     """Apply `step` to each node, dropping values as they die. Gives the outputs and next state."""
     for node, dying in zip(graph.nodes, graph.last_uses):
-        if node.op in OPS:
+        if node.op not in INTEGER_OPS:
             values[node.output] = step(node, metas, values)
         for name in dying:
             values.pop(name, None)
     return [values[x] for x in graph.outputs], {s.name: values[s.next] for s in graph.states}
+
+
+def run(
+    graph: Graph, arguments: Sequence[Any], state: Mapping[str, Array] = {}
+) -> tuple[list[Array], dict[str, Array]]:
+    """One run's outputs and next state. Either may be a view of an argument or of a constant."""
+    return walk(
+        graph, graph.infer(arguments), Values(graph, arguments, np.asarray, state), evaluate
+    )
+
+
+def run_with_bounds(
+    graph: Graph,
+    arguments: Sequence[Any],
+    state: Mapping[str, Estimate] = {},
+    metas: Metas | None = None,
+    step: Callable[[Node, Metas, Values[Estimate]], Estimate] = estimate,
+) -> Expected:
+    """As `run`, with each value's bound. `step` may put a backend's results in their place."""
+    values = Values(graph, arguments, Estimate.exact, state)
+    return walk(graph, metas or graph.infer(arguments), values, step)

@@ -59,6 +59,16 @@ class Op:
     sharing: Callable[..., Sharing] | None = None
     # Its float result can jump when an operand moves by the least amount.
     jumps: bool = False
+    # It computes in the dtype of its result, and not in that of its first tensor.
+    typed_by_result: bool = False
+    # Its second operand holds indices into the dim `dim` of its first.
+    takes_indices: bool = False
+    # Its result is int64 indices.
+    gives_indices: bool = False
+    # It works on the height and width of an image.
+    takes_images: bool = False
+    # Each result extends the sum before it, so its work does not grow with `terms`.
+    scans: bool = False
     # The stages that can be fused after it, and the stage that it can be after another op.
     epilogue: tuple[EpilogueStage, ...] = ()
     fuses_as: EpilogueStage | None = None

@@ -66,11 +66,14 @@ def extracted(
         return replace(node, inputs=inputs, attrs=node.attrs_in(metas))
 
     own = tuple(map(fixed, nodes))
-    known = {node.output for node in own} | graph.constants.keys()
+    # Looked up by name, so that the cost does not grow with the rest of the graph.
+    names = [x for node in own for x in (*node.needs, node.output)]
+    constants = {x: graph.constants[x] for x in names if x in graph.constants}
+    places = {x: place for x in names if (place := placements.get(x, graph.placements.get(x)))}
+    known = {node.output for node in own} | constants.keys()
     read = dict.fromkeys(x for node in own for x in node.needs if x not in known)
     inputs = tuple(Input(name, metas[name].dtype, metas[name].shape) for name in read)
-    places = {**graph.placements, **placements}
-    return pruned(Graph(inputs, own, (own[-1].output,), graph.constants, (), places))
+    return pruned(Graph(inputs, own, (own[-1].output,), constants, (), places))
 
 
 class _Retyping:

@@ -9,9 +9,8 @@ import numpy as np
 
 from texeltwin.backends.torch_module import GraphModule, as_tensors
 from texeltwin.reference.errors import DataError
-from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Graph
-from texeltwin.reference.interpreter import Values, estimate, walk
+from texeltwin.reference.interpreter import run_with_bounds
 from texeltwin.reference.protocol import Arguments
 
 _SCRIPT = Path(__file__).with_name("run_finding.py")
@@ -26,8 +25,7 @@ def report_files(
     for run, arguments in enumerate(runs):
         inputs = as_tensors(arguments)
         try:
-            values = Values(graph, arguments, Estimate.exact)
-            expected, _ = walk(graph, graph.infer(arguments), values, estimate)
+            expected, _ = run_with_bounds(graph, arguments)
             eager = [x.numpy() for x in module(*inputs)]
         except (DataError, RuntimeError, IndexError):
             return {}  # Invalid data has no true result, and PyTorch lacks some kernels.

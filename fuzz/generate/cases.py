@@ -82,7 +82,7 @@ class _SupportedDraft(Draft):
         support = self.support
         shapes = (x.shape for metas in self.metas for x in metas.values() if isinstance(x, Meta))
         return (
-            sum(node.op in OPS for node in graph.nodes) <= support.max_nodes
+            len(graph.tensor_nodes) <= support.max_nodes
             and (support.empty or all(map(all, shapes)))
             and not any(support.lacks(graph))
             and (not support.accepts or support.accepts(graph))
@@ -203,7 +203,7 @@ def _finish(draft: Draft, state: bool, layouts: bool, tier: Tier) -> Case:
 def _is_large(graph: Graph) -> bool:
     """Whether the graph is large, but not so large that checking it would take minutes."""
     tensors = [x.shape for x in graph.bounds.values() if isinstance(x, Meta)]
-    nodes = [x for x in graph.nodes if x.op in OPS and x.op != "cumsum"]
+    nodes = [x for x in graph.tensor_nodes if not x.definition.scans]
     work = sum(math.prod(graph.bounds[x.output].shape) * x.terms(graph.bounds) for x in nodes)
     longest = max(max(x, default=0) for x in tensors)
     return (longest >= 1000 or max(map(math.prod, tensors)) >= 10_000) and work <= _MAX_WORK

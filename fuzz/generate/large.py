@@ -8,6 +8,7 @@ from texeltwin.fuzz.generate.draft import GENERATORS, MODERATE, Draft, OpGenerat
 from texeltwin.fuzz.generate.ops.matrix import weight, with_fusable_ops
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.op import registered
+from texeltwin.reference.ops import OPS
 
 # Kernels, drivers and index types have their limits and thresholds at these lengths.
 _EDGES = (1024, 2048, 4096, 32768, 65536) * 4 + (2**20,) * 3
@@ -115,7 +116,7 @@ def _on_activations(draft: Draft, op: str, dtype: str) -> Value:
     rows = max(min(draft.pick(_TOKENS), _THIN_NUMEL // width), 1)
     image = [*draft.fixed(1, channels), _varying(draft, side), *draft.fixed(side)]
     tokens = [_varying(draft, rows), *draft.fixed(width)]
-    draft.source(image if "2d" in op or draft.chance(35) else tokens, dtype)
+    draft.source(image if OPS[op].takes_images or draft.chance(35) else tokens, dtype)
     return GENERATORS[op](draft, op, dtype)
 
 

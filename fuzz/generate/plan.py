@@ -23,8 +23,7 @@ def combinations(ops: Iterable[str]) -> list[Combination]:
         for dtype, storage, packed_dim in itertools.product(
             OPS[op].dtypes, STORAGES, range(len(PACKED_DIMS))
         )
-        if storage == "buffer"
-        or not (dtype == "int64" or op.startswith("arg") or op.endswith("indices"))
+        if storage == "buffer" or not (dtype == "int64" or OPS[op].gives_indices)
     ]
 
 

@@ -10,16 +10,15 @@ from texeltwin.fuzz.judge.under_test import Build, ProgramUnderTest
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.estimate import FORMATS, Estimate, finite_size, unjudged_where
 from texeltwin.reference.graph import Graph, Metas, Node
-from texeltwin.reference.interpreter import Values, estimate, start_of, walk
-from texeltwin.reference.ops import OPS
+from texeltwin.reference.interpreter import Values, estimate, run_with_bounds
 from texeltwin.reference.protocol import Arguments, Options
 
 
 def with_intermediates(graph: Graph) -> Graph:
     """The graph with each intermediate as a further output, but for views of weights."""
     weights, shown = set(graph.constants), dict.fromkeys(graph.outputs)
-    for node in (x for x in graph.nodes if x.op in OPS):
-        if OPS[node.op].moves and weights.issuperset(node.needs):
+    for node in graph.tensor_nodes:
+        if node.definition.moves and weights.issuperset(node.needs):
             weights.add(node.output)
         else:
             shown.setdefault(node.output)
@@ -46,7 +45,7 @@ def judge_intermediates(
     comparer: Comparer,
 ) -> Iterator[list[Array]]:
     """Give the graph's own outputs for each run, once all the nodes of that run have passed."""
-    extended, state = with_intermediates(graph), start_of(graph)
+    extended, state = with_intermediates(graph), dict[str, Estimate]()
     shown: dict[str, Array] = {}
 
     def judge_node(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:
@@ -61,13 +60,10 @@ def judge_intermediates(
         for arguments in steps:
             if arguments is None:
                 program.reset()
-                state = start_of(graph)
+                state = {}
                 continue
             metas, outputs = graph.infer(arguments), program.run(arguments, may_alias=True)
             require_form(outputs, extended, metas, comparer.blame)
             shown.update(zip(extended.outputs, outputs))
-            outputs = outputs[: len(graph.outputs)]
-            values = Values(graph, arguments, Estimate.exact)
-            values.update(state)
-            state = walk(graph, metas, values, judge_node)[1]
-            yield outputs
+            state = run_with_bounds(graph, arguments, state, metas, judge_node)[1]
+            yield outputs[: len(graph.outputs)]

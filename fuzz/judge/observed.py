@@ -18,7 +18,7 @@ from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind, place_of
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Metas, Node
-from texeltwin.reference.interpreter import Expected, Values, estimate, walk
+from texeltwin.reference.interpreter import Expected, Values, estimate, run_with_bounds
 from texeltwin.reference.prepack import prepack_conv
 from texeltwin.reference.protocol import Arguments, Hazard, Observation
 
@@ -163,6 +163,4 @@ class Observer:
             seen = next(observations, None)
             return Estimate.exact(got.astype(dtype, copy=False))
 
-        values = Values(self._graph, arguments, Estimate.exact)
-        values.update(state)
-        return walk(self._graph, metas, values, judge_node)
+        return run_with_bounds(self._graph, arguments, state, metas, judge_node)

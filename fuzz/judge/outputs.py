@@ -19,8 +19,7 @@ from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import UnsupportedError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Graph, Metas, Node
-from texeltwin.reference.interpreter import Values, estimate, walk
-from texeltwin.reference.ops import OPS
+from texeltwin.reference.interpreter import Values, estimate, run_with_bounds
 from texeltwin.reference.protocol import Arguments
 
 # Rounding can add up to this share of an output's scale in a deep fp16 model.
@@ -46,7 +45,7 @@ class _Run(NamedTuple):
 
 def computed_nodes(graph: Graph) -> list[Node]:
     """The nodes that do arithmetic, and do not only move elements."""
-    return [x for x in graph.nodes if x.op in OPS and not OPS[x.op].moves]
+    return [x for x in graph.tensor_nodes if not x.definition.moves]
 
 
 class OutputJudge:
@@ -72,9 +71,7 @@ class OutputJudge:
                 makers[node.output] = node, {x: values[x] for x in node.needs if x in values}
             return expected
 
-        values = Values(graph, arguments, Estimate.exact)
-        values.update(state)
-        carried, state = walk(graph, metas, values, carry)
+        carried, state = run_with_bounds(graph, arguments, state, metas, carry)
         outputs = program.run(arguments)
         message = "are outside the bounds carried through the graph"
         comparer.require_outputs(outputs, carried, metas, message)

@@ -17,9 +17,8 @@ from texeltwin.fuzz.judge.comparison import LONG
 from texeltwin.fuzz.judge.probe_data import PROBERS, ProbedNode
 from texeltwin.reference.dtypes import FLOATS, Array, narrow
 from texeltwin.reference.estimate import finite_size
-from texeltwin.reference.graph import Graph, Metas, Node, Placement
+from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.op import Meta
-from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Observation, placements_of
 from texeltwin.reference.rewrite import extracted
 
@@ -31,17 +30,6 @@ class Piece(NamedTuple):
     node: Node
     # The values of the whole graph whose kernels this piece tests.
     results: list[str]
-
-
-def subgraph(
-    graph: Graph, nodes: Sequence[Node], metas: Metas, placements: Mapping[str, Placement]
-) -> Graph:
-    """As `extracted`, at a cost that does not grow with the rest of the graph."""
-    names = [x for node in nodes for x in (*node.needs, node.output)]
-    constants = {x: graph.constants[x] for x in names if x in graph.constants}
-    places = {x: graph.placements[x] for x in names if x in graph.placements}
-    part = replace(graph, constants=constants, placements=places)
-    return extracted(part, nodes, metas, placements)
 
 
 def _tensors(node: Node, metas: Metas) -> list[str]:
@@ -72,12 +60,12 @@ def pieces(
     also probed with the nodes after it.
     """
     graph, stored = case.graph, seen or {}
-    nodes = {x.output: x for x in graph.nodes if x.op in OPS}
+    nodes = {x.output: x for x in graph.tensor_nodes}
     positions = {name: i for i, name in enumerate(nodes)}
     found: dict[object, Piece] = {}
 
     def views(name: str, metas: Metas) -> Iterator[str]:
-        while name in nodes and name not in stored and OPS[nodes[name].op].moves:
+        while name in nodes and name not in stored and nodes[name].definition.moves:
             if len(sources := _tensors(nodes[name], metas)) != 1:
                 return
             yield name
@@ -91,7 +79,7 @@ def pieces(
             own = [nodes[x] for x in sorted(names, key=positions.__getitem__)]
             read = (x for each in own for x in (*each.needs, each.output) if x in stored)
             places = placements_of(stored[x] for x in read if x not in graph.constants)
-            piece = subgraph(graph, own, metas, places)
+            piece = extracted(graph, own, metas, places)
             head = next(x for x in piece.nodes if x.output == node.output)
             added.append(found.setdefault((_form(piece), kernels), Piece(piece, head, [])))
         return added
@@ -125,7 +113,7 @@ def _sources(piece: Piece) -> dict[int, tuple[str, Array | None]]:
             shape = graph.bounds[name].shape
             places = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
             for view in views:
-                places = OPS[view.op].value(places, **view.attrs)
+                places = view.definition.value(places, **view.attrs)
         sources[i] = (name, places)
     return sources
 

@@ -16,7 +16,6 @@ from texeltwin.reference.estimate import FORMATS, ULP, Estimate, finite_size, un
 from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.interpreter import Values, estimate, evaluate, walk
 from texeltwin.reference.op import distance
-from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments
 
 _RUNS = 3
@@ -62,7 +61,7 @@ def _simulated(
     node: Node, metas: Metas, values: Values[Spread], rng: np.random.Generator
 ) -> Spread:
     operands = {x: values[x] for x in node.needs if not isinstance(metas[x], int)}
-    op, dtype = OPS[node.op], metas[node.output].dtype
+    op, dtype = node.definition, metas[node.output].dtype
     may_jump = any(x.may_jump for x in operands.values())
     true = evaluate(node, metas, {name: x.true for name, x in operands.items()})
     is_exact = all(run is x.true for x in operands.values() for run in x.runs)
@@ -90,15 +89,12 @@ def _simulated(
 
 def spreads(graph: Graph, steps: Sequence[Arguments | None]) -> Iterator[list[Spread]]:
     """The outputs of each run among these steps, in which None resets the state."""
-    rng = np.random.default_rng(0)
-    state = start = {x.name: Spread.exact(x.start) for x in graph.states}
+    step = functools.partial(_simulated, rng=np.random.default_rng(0))
+    state: dict[str, Spread] = {}
     for arguments in steps:
         if arguments is None:
-            state = start
+            state = {}
             continue
-        values = Values(graph, arguments, Spread.exact)
-        values.update(state)
-        outputs, state = walk(
-            graph, graph.infer(arguments), values, functools.partial(_simulated, rng=rng)
-        )
+        values = Values(graph, arguments, Spread.exact, state)
+        outputs, state = walk(graph, graph.infer(arguments), values, step)
         yield outputs

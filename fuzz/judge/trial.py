@@ -15,7 +15,7 @@ from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
 from texeltwin.reference.errors import DataError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Metas
-from texeltwin.reference.interpreter import Values, estimate, start_of, walk
+from texeltwin.reference.interpreter import run_with_bounds
 from texeltwin.reference.op import Meta
 from texeltwin.reference.protocol import Arguments
 from texeltwin.reference.strides import arranged, arrangement
@@ -48,16 +48,14 @@ class Trial:
         self._tally = self.comparer.verdict.tally
         self.outputs = OutputJudge(case, self.comparer)
         self.observer: Observer | None = None
-        self._state = start_of(case.graph)
+        self._state: dict[str, Estimate] = {}
         # The steps whose data were valid, and the shapes of each run among them.
         self.valid_steps: list[Arguments | None] = []
         self.shapes: list[Metas] = []
 
     def _data_error(self, arguments: Arguments, metas: Metas) -> DataError | None:
         try:
-            values = Values(self._graph, arguments, Estimate.exact)
-            values.update(self._state)
-            walk(self._graph, metas, values, estimate)
+            run_with_bounds(self._graph, arguments, self._state, metas)
         except DataError as error:
             return error
         return None
@@ -115,7 +113,7 @@ class Trial:
                 self.comparer.step = step
                 if arguments is None:
                     program.reset()
-                    self._state = start_of(graph)
+                    self._state = {}
                     self.valid_steps.append(None)
                     continue
                 before, metas = metas, graph.infer(arguments)

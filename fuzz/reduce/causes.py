@@ -16,7 +16,6 @@ from texeltwin.fuzz.verdicts.verdict import Failure, Judge
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error
 from texeltwin.reference.op import Meta
-from texeltwin.reference.ops import OPS
 
 # The parts of a cause. A failure has a known cause if its signature holds all of that cause's.
 Signature = frozenset[str]
@@ -28,7 +27,7 @@ _OF_NO_OP = (Kind.ALIASING, Kind.PLACEMENT_IGNORED, Kind.DEVICE_FAULT)
 def _with_traits(failure: Failure) -> Failure:
     """With the case's traits in the finding. A crash names no op, and gets the last node's."""
     case, finding, graph = failure.case, failure.finding, failure.case.graph
-    nodes = [node for node in graph.nodes if node.op in OPS]
+    nodes = graph.tensor_nodes
     if not nodes or finding.shader or finding.kind in _OF_NO_OP:
         return failure
     op, last = finding.op or nodes[-1].op, nodes[-1]
@@ -39,7 +38,7 @@ def _with_traits(failure: Failure) -> Failure:
         trait = f"a {graph.bounds[finding.value].dtype} result that stops at 65504"
         return failure.with_finding(op="", traits=(trait,))
     has = {
-        "integers": not OPS[last.op].moves and last.working_dtype(graph.bounds) not in FLOATS,
+        "integers": not last.definition.moves and last.working_dtype(graph.bounds) not in FLOATS,
         **dict.fromkeys(sorted(f"an earlier {FAMILIES[x.op]}" for x in nodes[:-1]), True),
         "a second run": finding.step > 0 and not (graph.states or is_dynamic(graph)),
         "resizing": is_dynamic(graph),

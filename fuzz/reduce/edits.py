@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.judge.probes import subgraph
 from texeltwin.reference.dtypes import Array, dtype_of
 from texeltwin.reference.graph import Graph, Metas, Node, Placement
 from texeltwin.reference.inputs import Dim, Input
-from texeltwin.reference.interpreter import Values, evaluate, walk
+from texeltwin.reference.interpreter import run
 from texeltwin.reference.protocol import Arguments
-from texeltwin.reference.rewrite import pruned
+from texeltwin.reference.rewrite import extracted, pruned
 from texeltwin.reference.strides import arranged, arrangement
 
 
@@ -32,10 +31,8 @@ def only(case: Case, name: str, steps: Sequence[Arguments | None]) -> Case:
 
 def _values(graph: Graph, arguments: Arguments, names: tuple[str, ...]) -> list[Array]:
     """The named values, as the reference has them in a first run."""
-    values: Values[Array] = Values(graph, arguments, np.asarray)
-    values.update({state.name: state.start for state in graph.states})
-    needed = pruned(replace(graph, outputs=names, states=()))
-    return walk(needed, graph.infer(arguments), values, evaluate)[0]
+    starts = tuple(replace(x, next=x.name) for x in graph.states)
+    return run(pruned(replace(graph, outputs=names, states=starts)), arguments)[0]
 
 
 def cut_out(
@@ -50,7 +47,7 @@ def cut_out(
     `known` gives that run's shapes and values, if the caller has them.
     """
     graph = case.graph
-    alone = subgraph(graph, nodes, known[0] if known else graph.infer(arguments), placements)
+    alone = extracted(graph, nodes, known[0] if known else graph.infer(arguments), placements)
     names = tuple(x.name for x in alone.inputs)
     data = [known[1][x] for x in names] if known else _values(graph, arguments, names)
     strides = {x.name: arrangement(a) for x, a in zip(graph.inputs, arguments)}
@@ -69,10 +66,10 @@ def with_tensors(case: Case, change: Callable[[str, Array], Array]) -> Case:
     inputs = list(graph.inputs)
     for i, x in enumerate(inputs):
         if isinstance(x, Input):
-            given = [change(x.name, np.asarray(run[i])) for run in runs]
+            given = [change(x.name, np.asarray(step[i])) for step in runs]
             inputs[i] = _input(x.name, change(x.name, np.ones(x.shape, x.dtype)), given)
-            for run, array in zip(runs, given):
-                run[i] = arranged(array, arrangement(run[i]))
+            for step, array in zip(runs, given):
+                step[i] = arranged(array, arrangement(step[i]))
     constants = {name: change(name, x) for name, x in graph.constants.items()}
     steps = tuple(None if step is None else runs.pop(0) for step in case.steps)
     return Case(replace(graph, inputs=tuple(inputs), constants=constants), case.options, steps)

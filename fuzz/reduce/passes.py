@@ -14,7 +14,6 @@ from texeltwin.fuzz.reduce.shorter_dims import is_valid, with_shorter_dims
 from texeltwin.fuzz.reduce.traits import Traits
 from texeltwin.fuzz.verdicts.verdict import Failure
 from texeltwin.reference.errors import DataError, Error
-from texeltwin.reference.ops import OPS
 
 
 def redraw(reducer: Reducer, drawer: CaseDrawer, recipe: Recipe, seconds: float) -> None:
@@ -32,7 +31,7 @@ def redraw(reducer: Reducer, drawer: CaseDrawer, recipe: Recipe, seconds: float)
 def _blamed_parts(failure: Failure) -> Iterator[Case]:
     case, finding, placements = failure
     arguments = case.steps[finding.step] if case.steps else None
-    nodes = [node for node in case.graph.nodes if node.op in OPS]
+    nodes = case.graph.tensor_nodes
     blamed = [node for node in nodes if node.output in finding.covers]
     # A crash, or a backend that cannot be observed, names no node: any one may fail alone.
     suspects = [blamed] if finding.covers else [[node] for node in nodes]
@@ -54,12 +53,12 @@ def bisect_nodes(reducer: Reducer) -> None:
     """Find the earliest node whose result fails, then the latest start from which it does."""
     case, finding, _ = reducer.failure
     steps = case.steps[: finding.step + 1]
-    names = [node.output for node in case.graph.nodes if node.op in OPS]
+    names = [node.output for node in case.graph.tensor_nodes]
     if finding.value in names:
         names = names[: names.index(finding.value) + 1]
     bisect.bisect_left(names, True, key=lambda name: reducer.offer(only(case, name, steps)))
     prefix = reducer.failure.case
-    nodes = [node for node in prefix.graph.nodes if node.op in OPS]
+    nodes = prefix.graph.tensor_nodes
 
     def passes_without(count: int) -> bool:
         try:
@@ -69,7 +68,7 @@ def bisect_nodes(reducer: Reducer) -> None:
 
     if not prefix.graph.states and len(prefix.graph.outputs) == 1:
         bisect.bisect_left(range(1, len(nodes)), True, key=passes_without)
-    if len(left := [x for x in reducer.failure.case.graph.nodes if x.op in OPS]) > 1:
+    if len(left := reducer.failure.case.graph.tensor_nodes) > 1:
         remark = f"It takes {len(left)} nodes to go wrong, from {left[0].label} to {left[-1].label}"
         covers = tuple(x.output for x in left)
         reducer.failure = reducer.failure.with_finding(covers=covers, remark=remark)
@@ -77,7 +76,7 @@ def bisect_nodes(reducer: Reducer) -> None:
 
 def _with_fewer_nodes(case: Case, step: int) -> Iterator[Case]:
     graph, arguments = case.graph, (case.steps and case.steps[step]) or ()
-    nodes = [node for node in graph.nodes if node.op in OPS]
+    nodes = graph.tensor_nodes
     if len(graph.outputs) > 1 or len(nodes) > 1:
         parts = (only(case, node.output, case.steps) for node in nodes)
         yield from (x for x in parts if size(x) < size(case) or len(graph.outputs) > 1)

@@ -49,12 +49,10 @@ def _is_float(x: Array) -> bool:
 def _arrays(case: Case) -> Iterator[Array]:
     yield from case.graph.constants.values()
     yield from (x for step in case.steps for x in step or () if isinstance(x, np.ndarray))
-    numbers = (x for node in _nodes(case) for x in node.inputs if isinstance(x, int | float))
+    numbers = (
+        x for node in case.graph.tensor_nodes for x in node.inputs if isinstance(x, int | float)
+    )
     yield from map(np.asarray, numbers)
-
-
-def _nodes(case: Case) -> list[Node]:
-    return [node for node in case.graph.nodes if node.op in OPS]
 
 
 def _with_nodes(case: Case, change: Callable[[Node], Node]) -> Case:
@@ -102,7 +100,7 @@ def _with_plain(name: str, case: Case) -> Case:
         return replace(node, attrs={**node.attrs, **plain})
 
     if name == "groups":  # Each filter must then span all the channels.
-        groups = {x.inputs[1]: x.attrs[name] for x in _nodes(case) if name in x.attrs}
+        groups = {x.inputs[1]: x.attrs[name] for x in case.graph.tensor_nodes if name in x.attrs}
         case = with_tensors(case, lambda key, x: x.repeat(groups[key], 1) if key in groups else x)
     return _with_nodes(case, change)
 
@@ -143,7 +141,7 @@ def graph_traits(case: Case) -> dict[str, Removal]:
         found["a strided input"] = _contiguous
     if _batches(case):
         found["a batch"] = _without_batches
-    attrs = (item for node in _nodes(case) for item in node.attrs.items())
+    attrs = (item for node in case.graph.tensor_nodes for item in node.attrs.items())
     for name, value in attrs:
         if name in _PLAIN_ATTRS and value != _plain(name, value):
             found[name] = functools.partial(_with_plain, name)

@@ -46,7 +46,14 @@ def _index_select_bound(_: Array, x: Estimate, index: Estimate, *, dim: int, wra
     return unjudged_where(doubt, index_select(x.error, index.value, dim=dim, wrap=wrap))
 
 
-declare("index_select", DTYPES, _index_select_shape, index_select, _index_select_bound)
+declare(
+    "index_select",
+    DTYPES,
+    _index_select_shape,
+    index_select,
+    _index_select_bound,
+    takes_indices=True,
+)
 
 
 def _gather_shape(x: Meta, index: Meta, *, dim: int) -> Meta:
@@ -75,7 +82,7 @@ def _gather_bound(_: Array, x: Estimate, index: Estimate, *, dim: int) -> Array:
     return unjudged_where(index.error > 0, gather(x.error, index.value, dim=dim))
 
 
-declare("gather", DTYPES, _gather_shape, gather, _gather_bound)
+declare("gather", DTYPES, _gather_shape, gather, _gather_bound, takes_indices=True)
 
 
 def _scatter_shape(x: Meta, index: Meta, source: Meta, *, dim: int) -> Meta:
@@ -96,7 +103,7 @@ def _scatter_bound(_: Array, x: Estimate, index: Estimate, source: Estimate, *, 
     return unjudged_where(index.error.any(), error)
 
 
-declare("scatter", DTYPES, _scatter_shape, scatter, _scatter_bound)
+declare("scatter", DTYPES, _scatter_shape, scatter, _scatter_bound, takes_indices=True)
 
 
 def scatter_add(x: Array, index: Array, source: Array, *, dim: int) -> Array:
@@ -119,4 +126,4 @@ def _scatter_add_bound(
     return unjudged_where(index.error.any(), error)
 
 
-declare("scatter_add", DTYPES, _scatter_shape, scatter_add, _scatter_add_bound)
+declare("scatter_add", DTYPES, _scatter_shape, scatter_add, _scatter_add_bound, takes_indices=True)

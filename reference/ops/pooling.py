@@ -86,7 +86,7 @@ def _max_bound(result: Array, x: Estimate, **attrs: Any) -> Array:
     return error if result.dtype.kind == "f" else error + _empty_windows(x.value, **attrs)
 
 
-declare("max_pool2d", NUMBERS, _shape, max_pool2d, _max_bound)
+declare("max_pool2d", NUMBERS, _shape, max_pool2d, _max_bound, takes_images=True)
 
 
 def max_pool2d_indices(x: Array, **attrs: Any) -> Array:
@@ -110,6 +110,8 @@ declare(
     functools.wraps(_shape)(lambda x, **attrs: Meta(_shape(x, **attrs).shape, "int64")),
     max_pool2d_indices,
     _indices_bound,
+    takes_images=True,
+    gives_indices=True,
 )
 
 
@@ -163,6 +165,7 @@ declare(
     avg_pool2d,
     _avg_bound,
     terms=lambda x, *, kernel, **_: math.prod(kernel),
+    takes_images=True,
 )
 
 
@@ -204,4 +207,5 @@ declare(
     adaptive_avg_pool2d,
     _adaptive_bound,
     terms=_adaptive_terms,
+    takes_images=True,
 )

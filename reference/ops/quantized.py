@@ -55,4 +55,4 @@ def _bound(
     return error_of(fp32("mul", levels, spread(scales)), result)
 
 
-declare("dequantize", FLOATS, _shape, dequantize, _bound)
+declare("dequantize", FLOATS, _shape, dequantize, _bound, typed_by_result=True)

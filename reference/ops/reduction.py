@@ -163,7 +163,15 @@ def _declare_extreme(name: str, pick: Any, locate: Any, sign: int) -> None:
         return position_error(sign * x.value, x.error, dim).reshape(result.shape)
 
     declare(f"a{name}", DTYPES, _extreme_shape, value, bound, terms=_count)
-    declare(f"arg{name}", NUMBERS, index_shape, index, index_bound, terms=length_along)
+    declare(
+        f"arg{name}",
+        NUMBERS,
+        index_shape,
+        index,
+        index_bound,
+        terms=length_along,
+        gives_indices=True,
+    )
 
 
 _declare_extreme("max", np.max, np.argmax, 1)
@@ -186,4 +194,5 @@ declare(
     lambda x, *, dim: x.cumsum(dim),
     _cumsum_bound,
     terms=length_along,
+    scans=True,
 )

@@ -45,7 +45,7 @@ def upsample_nearest2d(x: Array, *, size: Shape, scales: Scales) -> Array:
     return x
 
 
-declare("upsample_nearest2d", NUMBERS, resized_shape, upsample_nearest2d)
+declare("upsample_nearest2d", NUMBERS, resized_shape, upsample_nearest2d, takes_images=True)
 
 
 def _sources(size: int, count: int, scale: float | None, align_corners: bool) -> Array:
@@ -91,7 +91,14 @@ def _bilinear_bound(
     return unjudged_where(slack >= 1, error)
 
 
-declare("upsample_bilinear2d", FLOATS, resized_shape, upsample_bilinear2d, _bilinear_bound)
+declare(
+    "upsample_bilinear2d",
+    FLOATS,
+    resized_shape,
+    upsample_bilinear2d,
+    _bilinear_bound,
+    takes_images=True,
+)
 
 
 def _grid_shape(x: Meta, grid: Meta, *, mode: str, padding: str, align_corners: bool) -> Meta:
@@ -181,4 +188,12 @@ def _grid_bound(
     return unjudged_where(doubt[:, None], error)
 
 
-declare("grid_sampler_2d", FLOATS, _grid_shape, grid_sampler_2d, _grid_bound, jumps=True)
+declare(
+    "grid_sampler_2d",
+    FLOATS,
+    _grid_shape,
+    grid_sampler_2d,
+    _grid_bound,
+    jumps=True,
+    takes_images=True,
+)

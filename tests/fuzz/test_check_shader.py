@@ -86,10 +86,14 @@ def test_a_fault_shrinks_to_the_first_size_that_shows_it():
 
 def test_a_users_function_is_exact_unless_it_has_a_bound():
     ops = set(OPS)
-    assert each(lambda x: x * x - 3, "x[i] * x[i] - 3").graphs == 40
+
+    def square(x):
+        assert set(OPS) == ops
+        return x * x - 3
+
+    assert each(square, "x[i] * x[i] - 3").graphs == 40
     assert "Give one" in str(failure(each, np.exp, "1.0001 * exp(x[i])"))
     assert each(np.exp, "1.0001 * exp(x[i])", bound=lambda y, x: 2e-4 * y).graphs == 40
-    assert set(OPS) == ops
 
 
 def test_prepacked_weights_and_a_need_for_zero_padding():

@@ -287,7 +287,7 @@ def test_poison_does_not_steer_the_choice_of_kernels(vulkan):
 
     def kernels(poison):
         with closing(vulkan.compile(graph, tt.Options(poison=poison))) as program:
-            stages = program._made[-1].schedule.stages
+            stages = program._scheduler.schedule(graph.bounds).stages
             return [(x.shader, x.defines, x.workgroups) for s in stages for x in s.dispatches]
 
     assert kernels(poison=True) == kernels(poison=False)

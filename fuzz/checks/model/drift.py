@@ -113,10 +113,10 @@ def drift(
     # For each lost value, the first lost one that it may have taken its error from.
     causes: dict[str, Drift] = {}
     for step, (ours, theirs) in enumerate(zip(traced_runs(half, steps), traced_runs(full, steps))):
-        for _, node, _, values in ours.moments:
+        for _, node, _, values in ours.nodes:
             is_own = node.output in names
             if is_own:
-                same = (x.values for x in theirs.moments if x.node.output == node.output)
+                same = (x.values for x in theirs.nodes if x.node.output == node.output)
                 wanted = next(same)[node.output]
             else:  # A cast that the precision put in.
                 wanted = values[str(node.inputs[0])]
@@ -129,7 +129,7 @@ def drift(
                 causes[node.output] = min(
                     inherited, key=lambda x: (x.is_saturated, positions[x.value]), default=row
                 )
-        deque(theirs.moments, 0)
+        deque(theirs.nodes, 0)
         for number, (name, own) in enumerate(zip(half.outputs, full.outputs)):
             node = half.nodes[positions[name]] if name in positions else Node("output", (), name)
             row = _compared(node, ours.values[name], theirs.values[own], tolerance)

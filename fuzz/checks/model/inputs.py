@@ -12,7 +12,6 @@ from texeltwin.reference.inputs import Input, IntInput, smaller_sizes
 from texeltwin.reference.protocol import Arguments
 
 Sizes = tuple[Shape | int, ...]
-_INDEXING = ("index_select", "gather", "scatter", "scatter_add")
 # Integers with no table to index stay below this.
 _SMALL = 10
 # How many subsets of the dims with one bound are tried.
@@ -67,8 +66,8 @@ def generated(graph: Graph, sizes: Sizes, seed: int = 0) -> Arguments:
     rng = np.random.default_rng(seed)
     tables = [
         graph.bounds[str(node.inputs[0])].shape[node.attrs["dim"]]
-        for node in graph.nodes
-        if node.op in _INDEXING
+        for node in graph.tensor_nodes
+        if node.definition.takes_indices
     ]
     # An integer that a shape may depend on takes a value that the graph is known to accept.
     read = {node.inputs[0]: node.attrs["example"] for node in graph.nodes if node.reads_data}

@@ -23,6 +23,7 @@ from texeltwin.reference.errors import Error, require
 from texeltwin.reference.graph import Graph, Node, Placement
 from texeltwin.reference.inputs import Input
 from texeltwin.reference.layout import Layout, ceil_div
+from texeltwin.reference.op import Op
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Options
 
@@ -37,7 +38,7 @@ _SPARES = (1, 0, 1, 2, 5)
 
 
 def _check_signature(node: Node) -> None:
-    signature = inspect.signature(OPS[node.op].shape)
+    signature = inspect.signature(node.definition.shape)
     try:
         signature.bind(*node.inputs, **node.attrs)
     except TypeError as error:
@@ -52,7 +53,7 @@ class ShaderCases:
     name: str
     spirv: bytes
     interface: Interface
-    op: str
+    op: Op
     output: Binding
     operands: Sequence[Binding | Scalar | None]
     params: Function
@@ -165,7 +166,8 @@ class ShaderCases:
             for x in (self.output, *self.inputs)
             if not x.prepack
         }
-        node = Node(self.op, operands, self.output.name, attrs)
+        custom = None if self.op.name in OPS else self.op
+        node = Node(self.op.name, operands, self.output.name, attrs, custom=custom)
         _check_signature(node)
         graph = Graph(tuple(inputs), (node,), (node.output,), placements=placements)
         try:

@@ -1,8 +1,7 @@
 """Holds a user's shader to one of our ops or to their function (docs/testing-your-shader.md)."""
 
-import contextlib
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +40,11 @@ _SMALL_SHARE = 0.8
 _NEEDS_BOUND = "With no `bound`, only storing the result may round. Give one if the shader does."
 
 
-@contextlib.contextmanager
-def _declared(op: str | Function, bound: Function | None, dtype: str) -> Iterator[str]:
-    """The op's name. A function is an op while this lasts, so that the judge can evaluate it."""
+def _as_op(op: str | Function, bound: Function | None, dtype: str) -> Op:
     if not callable(op):
         require(op in OPS, f"unknown op {op!r}: `texeltwin ops` lists them all")
         require(bound is None, f"{op} has a bound of its own")
-        yield op
-        return
+        return OPS[op]
 
     def shape(*operands: Any, **attrs: Any) -> Meta:
         ones = (widen(np.ones(*x)) if isinstance(x, Meta) else x for x in operands)
@@ -60,11 +56,7 @@ def _declared(op: str | Function, bound: Function | None, dtype: str) -> Iterato
         return np.broadcast_to(np.abs(allowed), result.shape)
 
     name = f"your {getattr(op, '__name__', 'function')}"
-    OPS[name] = Op(name, DTYPES, shape, lambda *x, **attrs: widen(op(*x, **attrs)), error)
-    try:
-        yield name
-    finally:
-        del OPS[name]
+    return Op(name, DTYPES, shape, lambda *x, **attrs: widen(op(*x, **attrs)), error)
 
 
 def _search(
@@ -154,32 +146,31 @@ def check_shader(
     exact, attrs = callable(op) and not bound, attrs or {}
     if data is None:
         data = ("whole",) if exact else _ORDINARY_KINDS if callable(op) else KINDS
-    with _declared(op, bound, result.dtype or dtype) as name:
-        cases = ShaderCases(
-            name=Path(path).name,
-            spirv=spirv,
-            interface=interface,
-            op=name,
-            output=result,
-            operands=[Binding(x) if isinstance(x, str) else x for x in inputs],
-            params=params,
-            grid=grid,
-            shapes=shapes,
-            ranks=ranks,
-            attrs=attrs,
-            data=data,
-            dtype=dtype,
-            packed_dims=packed_dims,
-            axis_maps=axis_maps,
-            workgroups=workgroups,
-            resize=resize,
-            zero_padding=zero_padding,
-        )
-        with ChildProcess(Target(device=device, validate=validate), timeout) as child:
-            cases.limits = child.call(device_limits)
-            tally, failure = _search(cases, child, examples, sizes, seed, shrink_seconds)
-        if not failure:
-            return tally
-        case, finding, _ = failure
-        advice = _NEEDS_BOUND if exact and finding.kind == Kind.WRONG_VALUE else ""
-        raise Mismatch(finding, cases.launch(case)[1], advice, case=case)
+    cases = ShaderCases(
+        name=Path(path).name,
+        spirv=spirv,
+        interface=interface,
+        op=_as_op(op, bound, result.dtype or dtype),
+        output=result,
+        operands=[Binding(x) if isinstance(x, str) else x for x in inputs],
+        params=params,
+        grid=grid,
+        shapes=shapes,
+        ranks=ranks,
+        attrs=attrs,
+        data=data,
+        dtype=dtype,
+        packed_dims=packed_dims,
+        axis_maps=axis_maps,
+        workgroups=workgroups,
+        resize=resize,
+        zero_padding=zero_padding,
+    )
+    with ChildProcess(Target(device=device, validate=validate), timeout) as child:
+        cases.limits = child.call(device_limits)
+        tally, failure = _search(cases, child, examples, sizes, seed, shrink_seconds)
+    if not failure:
+        return tally
+    case, finding, _ = failure
+    advice = _NEEDS_BOUND if exact and finding.kind == Kind.WRONG_VALUE else ""
+    raise Mismatch(finding, cases.launch(case)[1], advice, case=case)
