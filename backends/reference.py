@@ -10,7 +10,6 @@ class ReferenceProgram:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._state: dict[str, Array] = {}
-        self.reset()
 
     def run(self, arguments: Arguments) -> list[Array]:
         outputs, state = run(self._graph, arguments, self._state)
@@ -18,7 +17,7 @@ class ReferenceProgram:
         return [array.copy() for array in outputs]
 
     def reset(self) -> None:
-        self._state = {state.name: state.start for state in self._graph.states}
+        self._state = {}
 
     def close(self) -> None:
         self._state = {}

@@ -71,7 +71,7 @@ class Settings:
         return [x for x in own if (x.device or "").casefold() in device.casefold()]
 
     def overridden(self, **typed: Any) -> "Settings":
-        """With these options. A project's device, shaders and validation go with its backend."""
+        """Apply typed options. Another backend sets aside the device, shaders and validation."""
         if typed.get("backend", self.backend) not in (self.backend, Settings.backend):
             typed = vars(Settings().target) | typed
         return replace(self, **typed)

@@ -1,6 +1,7 @@
 """Runs a graph in NumPy, for its values alone or for its values with their bounds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +14,11 @@ from texeltwin.reference.op import Sharing
 from texeltwin.reference.ops import INTEGER_OPS
 
 T = TypeVar("T")
+# Gives a node's result, from the run's shapes and values.
+Step = Callable[[Node, Metas, "Values[T]"], T]
+Estimates = dict[str, Estimate]
 # A run's outputs, and the state that follows it.
-Expected = tuple[list[Estimate], dict[str, Estimate]]
+Expected = tuple[list[Estimate], Estimates]
 
 
 def literal(number: Scalar, dtype: str) -> Array:
@@ -87,16 +91,33 @@ class Values(dict[str, T]):
         return value
 
 
-def walk(
-    graph: Graph, metas: Metas, values: Values[T], step: Callable[[Node, Metas, Values[T]], T]
-) -> tuple[list[T], dict[str, T]]:
-    """Apply `step` to each node, dropping values as they die. Gives the outputs and next state."""
+def trace(graph: Graph, metas: Metas, values: Values[T], step: Step[T]) -> Iterator[Node]:
+    """Apply `step` to each node, and yield it before the values that die there are dropped."""
     for node, dying in zip(graph.nodes, graph.last_uses):
         if node.op not in INTEGER_OPS:
             values[node.output] = step(node, metas, values)
+            yield node
         for name in dying:
             values.pop(name, None)
+
+
+def walk(
+    graph: Graph, metas: Metas, values: Values[T], step: Step[T]
+) -> tuple[list[T], dict[str, T]]:
+    """Apply `step` to every node. Gives the outputs and the next state."""
+    deque(trace(graph, metas, values, step), 0)
     return [values[x] for x in graph.outputs], {s.name: values[s.next] for s in graph.states}
+
+
+def traced_runs(
+    graph: Graph, runs: Sequence[Sequence[Any]]
+) -> Iterator[tuple[Metas, Values[Array], Iterator[Node]]]:
+    """Each run's shapes, live values and `trace`. Use that up before taking the next run."""
+    state: dict[str, Array] = {}
+    for arguments in runs:
+        metas, values = graph.infer(arguments), Values(graph, arguments, np.asarray, state)
+        yield metas, values, trace(graph, metas, values, evaluate)
+        state = {x.name: values[x.next] for x in graph.states}
 
 
 def run(
@@ -113,7 +134,7 @@ def run_with_bounds(
     arguments: Sequence[Any],
     state: Mapping[str, Estimate] = {},
     metas: Metas | None = None,
-    step: Callable[[Node, Metas, Values[Estimate]], Estimate] = estimate,
+    step: Step[Estimate] = estimate,
 ) -> Expected:
     """As `run`, with each value's bound. `step` may put a backend's results in their place."""
     values = Values(graph, arguments, Estimate.exact, state)

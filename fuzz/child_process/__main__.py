@@ -13,18 +13,15 @@ from texeltwin.backends.registry import open_backend
 from texeltwin.backends.support import BackendInfo
 from texeltwin.fuzz import stopwatch
 from texeltwin.fuzz.child_process import News
-from texeltwin.fuzz.verdicts.finding import FoundError
 from texeltwin.reference.errors import Error
 from texeltwin.reference.protocol import Backend
 
 
 @contextlib.contextmanager
 def _reporting(pipe: Connection) -> Iterator[None]:
-    """Ends at an error or a finding, which goes to the parent, or when the parent has gone."""
+    """Ends at an error, which goes to the parent, or when the parent has gone."""
     try:
         yield
-    except FoundError as error:
-        pipe.send(error.finding)
     except Error as error:
         pipe.send(error)
     except (EOFError, BrokenPipeError, ConnectionResetError):

@@ -28,7 +28,7 @@ _ATTEMPTS = 20
 
 
 def keep_hypothesis_files_in_cache() -> None:
-    """For our own programs to call. Otherwise Hypothesis leaves a folder wherever they are run."""
+    """Keep Hypothesis from leaving a folder here. It sets a variable, so only commands call it."""
     folder = user_cache_path("texeltwin") / "hypothesis"
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(folder))
 

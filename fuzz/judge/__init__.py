@@ -26,22 +26,18 @@ from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import LimitError, OracleError, ShaderError, UnsupportedError
 from texeltwin.reference.protocol import Backend, placements_of
 
-
-class _ProbeError(Exception):
-    """A probe has failed, in a trial of its own."""
-
-    def __init__(self, trial: Trial, found: FoundError) -> None:
-        self.trial, self.found = trial, found
+# A trial, and the fault that ended it.
+_Failed = tuple[Trial, FoundError]
 
 
-def _run_probe(case: Case, labels: Sequence[str], build: Build) -> None:
+def _run_probe(case: Case, labels: Sequence[str], build: Build) -> _Failed | None:
     trial = Trial(case, build)
     try:
         trial.run_steps(is_probe=True)
     except FoundError as first:
         found, step = first, trial.comparer.step
     else:
-        return
+        return None
     # Judge the step again as a replay would, alone if it fails alone, so that both find the same.
     for steps in ([case.steps[step]], case.steps[: step + 1]):
         again = Trial(replace(case, steps=tuple(steps)), build)
@@ -53,21 +49,23 @@ def _run_probe(case: Case, labels: Sequence[str], build: Build) -> None:
     if found.finding.kind == Kind.WRONG_VALUE:
         message = f"{found.finding.message}, on a probe with {labels[step]}"
         found.finding = replace(found.finding, message=message)
-    raise _ProbeError(trial, found)
+    return trial, found
 
 
-def _probe_long_sums(trial: Trial) -> None:
+def _probe_long_sums(trial: Trial) -> _Failed | None:
     case, verdict, probed = trial.case, trial.comparer.verdict, set[str]()
     for piece in pieces(case, trial.shapes, trial.observer.seen if trial.observer else None):
         with contextlib.suppress(UnsupportedError):  # Its elements then stay weakly judged.
             for probe, labels in probe_cases(piece, case):
-                _run_probe(probe, labels, trial.build)
+                if failed := _run_probe(probe, labels, trial.build):
+                    return failed
                 verdict.tally.probes += len(probe.steps)
             probed.update(piece.results)
     if not trial.observer and [x.output for x in computed_nodes(case.graph)] == [*probed]:
         probed.update(case.graph.outputs)  # The outputs only rearrange the one sum.
     for name in probed & verdict.scores.keys():
         verdict.scores[name] = verdict.scores[name].after_probes()
+    return None
 
 
 def _add_finding(verdict: Verdict, asked: Case, trial: Trial, finding: Finding) -> None:
@@ -94,11 +92,9 @@ def judge(
     try:
         trial.run_steps()
         trial.outputs.finish(trial.valid_steps, trial.build)
-        _probe_long_sums(trial)
+        trial, found = _probe_long_sums(trial) or (trial, None)
     except FoundError as error:
         found = error
-    except _ProbeError as error:
-        trial, found = error.trial, error.found
     except UnsupportedError as error:
         return Verdict.declined(str(error), is_claimed=not isinstance(error, LimitError))
     except ShaderError:

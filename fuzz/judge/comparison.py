@@ -9,9 +9,8 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge.row_statistics import with_fitted_statistics
 from texeltwin.fuzz.verdicts.error_map import of_values
 from texeltwin.fuzz.verdicts.finding import OUTPUT, Finding, FoundError, Kind, place_of
-from texeltwin.fuzz.verdicts.node_result import NodeResult
 from texeltwin.fuzz.verdicts.sharpness import WEAK, Score, score, share_used
-from texeltwin.fuzz.verdicts.verdict import Verdict
+from texeltwin.fuzz.verdicts.verdict import NodeResult, Verdict
 from texeltwin.reference.dtypes import Array, Shape, dtype_of
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Graph, Metas, Node
@@ -113,7 +112,7 @@ class Comparer:
         return blame | ({"shader": seen.label, "covers": seen.covers} if seen else {})
 
     def blame_output(self, name: str) -> dict[str, Any]:
-        """The same for a wrong output. If its node was observed to be right, no op is to blame."""
+        """A Finding's fields for a wrong output. A node observed to be right is not to blame."""
         return {"op": OUTPUT, "value": name} if self.is_observed else self.blame(name)
 
     def require_outputs(

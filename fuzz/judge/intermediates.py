@@ -10,7 +10,7 @@ from texeltwin.fuzz.judge.under_test import Build, ProgramUnderTest
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.estimate import FORMATS, Estimate, finite_size, unjudged_where
 from texeltwin.reference.graph import Graph, Metas, Node
-from texeltwin.reference.interpreter import Values, estimate, run_with_bounds
+from texeltwin.reference.interpreter import Estimates, Values, estimate, run_with_bounds
 from texeltwin.reference.protocol import Arguments, Options
 
 
@@ -45,7 +45,7 @@ def judge_intermediates(
     comparer: Comparer,
 ) -> Iterator[list[Array]]:
     """Give the graph's own outputs for each run, once all the nodes of that run have passed."""
-    extended, state = with_intermediates(graph), dict[str, Estimate]()
+    extended, state = with_intermediates(graph), Estimates()
     shown: dict[str, Array] = {}
 
     def judge_node(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:

@@ -18,7 +18,7 @@ from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind, place_of
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Metas, Node
-from texeltwin.reference.interpreter import Expected, Values, estimate, run_with_bounds
+from texeltwin.reference.interpreter import Estimates, Expected, Values, estimate, run_with_bounds
 from texeltwin.reference.prepack import prepack_conv
 from texeltwin.reference.protocol import Arguments, Hazard, Observation
 
@@ -50,12 +50,8 @@ class Observer:
                 self._check_memory(seen, "upload", seen.layout.pack(constant))
 
     def run(
-        self,
-        program: ProgramUnderTest,
-        arguments: Arguments,
-        metas: Metas,
-        state: dict[str, Estimate],
-    ) -> dict[str, Estimate]:
+        self, program: ProgramUnderTest, arguments: Arguments, metas: Metas, state: Estimates
+    ) -> Estimates:
         """Judge an observed run, hold undisturbed runs to it, and give the next state."""
         message = "differ from the observed run: suspect a download, memory reuse or a race"
         # An undisturbed run goes first if it can, so that it finds no right values left in memory.
@@ -130,7 +126,7 @@ class Observer:
         observations: Iterator[Observation],
         arguments: Arguments,
         metas: Metas,
-        state: dict[str, Estimate],
+        state: Estimates,
     ) -> Expected:
         """Judge each node, and give the outputs and the next state as the device had them."""
         given = {x.name: argument for x, argument in zip(self._graph.inputs, arguments)}

@@ -19,7 +19,7 @@ from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import UnsupportedError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Graph, Metas, Node
-from texeltwin.reference.interpreter import Values, estimate, run_with_bounds
+from texeltwin.reference.interpreter import Estimates, Values, estimate, run_with_bounds
 from texeltwin.reference.protocol import Arguments
 
 # Rounding can add up to this share of an output's scale in a deep fp16 model.
@@ -58,12 +58,12 @@ class OutputJudge:
         program: ProgramUnderTest,
         arguments: Arguments,
         metas: Metas,
-        state: dict[str, Estimate],
+        state: Estimates,
         judged: Sequence[Array] = (),
-    ) -> dict[str, Estimate]:
+    ) -> Estimates:
         """Run once, hold the outputs to the carried bounds, and give the next state."""
         graph, comparer, names = self._graph, self._comparer, set(self._graph.outputs)
-        makers: dict[str, tuple[Node, dict[str, Estimate]]] = {}
+        makers: dict[str, tuple[Node, Estimates]] = {}
 
         def carry(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:
             expected = estimate(node, metas, values)

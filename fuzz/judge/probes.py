@@ -98,7 +98,7 @@ def pieces(
 
 
 def _sources(piece: Piece) -> dict[int, tuple[str, Array | None]]:
-    """For each operand, the array that it is a view of, and which element of that is where."""
+    """By operand: the array that it is a view of, and the index there of each of its elements."""
     graph, makers = piece.graph, {x.output: x for x in piece.graph.nodes}
     sources: dict[int, tuple[str, Array | None]] = {}
     for i, name in enumerate(piece.node.inputs):

@@ -13,9 +13,8 @@ from texeltwin.fuzz.judge.placement import require_as_asked
 from texeltwin.fuzz.judge.under_test import Build, ProgramUnderTest, RefusedError
 from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
 from texeltwin.reference.errors import DataError
-from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Metas
-from texeltwin.reference.interpreter import run_with_bounds
+from texeltwin.reference.interpreter import Estimates, run_with_bounds
 from texeltwin.reference.op import Meta
 from texeltwin.reference.protocol import Arguments
 from texeltwin.reference.strides import arranged, arrangement
@@ -31,7 +30,7 @@ def _resizes(before: Metas, after: Metas) -> Iterator[str]:
 
 
 def _reversed(case: Case, arguments: Arguments) -> Arguments:
-    """The same values in reverse, so that an answer kept from the last run is wrong."""
+    """The arguments with their elements reversed, so that an answer kept from a run is wrong."""
     read = {node.inputs[0] for node in case.graph.nodes if node.reads_data}
     return [
         a if isinstance(a, int) or x.name in read else arranged(np.flip(a), arrangement(a))
@@ -48,7 +47,7 @@ class Trial:
         self._tally = self.comparer.verdict.tally
         self.outputs = OutputJudge(case, self.comparer)
         self.observer: Observer | None = None
-        self._state: dict[str, Estimate] = {}
+        self._state: Estimates = {}
         # The steps whose data were valid, and the shapes of each run among them.
         self.valid_steps: list[Arguments | None] = []
         self.shapes: list[Metas] = []

@@ -25,7 +25,7 @@ _OF_NO_OP = (Kind.ALIASING, Kind.PLACEMENT_IGNORED, Kind.DEVICE_FAULT)
 
 
 def _with_traits(failure: Failure) -> Failure:
-    """With the case's traits in the finding. A crash names no op, and gets the last node's."""
+    """Put the case's traits in the finding. A crash names no op, and gets the last node's."""
     case, finding, graph = failure.case, failure.finding, failure.case.graph
     nodes = graph.tensor_nodes
     if not nodes or finding.shader or finding.kind in _OF_NO_OP:

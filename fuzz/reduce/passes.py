@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz.generate.seeded import CaseDrawer, Recipe
-from texeltwin.fuzz.reduce.edits import cut_out, only, with_inputs_for
+from texeltwin.fuzz.reduce.edits import cut_out, is_valid, only, with_inputs_for, with_shorter_dims
 from texeltwin.fuzz.reduce.reducer import Reducer, size
-from texeltwin.fuzz.reduce.shorter_dims import is_valid, with_shorter_dims
 from texeltwin.fuzz.reduce.traits import Traits
 from texeltwin.fuzz.verdicts.verdict import Failure
 from texeltwin.reference.errors import DataError, Error

@@ -13,7 +13,7 @@ from texeltwin.reference.layout import Layout, ceil_div
 from texeltwin.reference.op import distance
 
 MAX_CELLS = 4096
-# Of planes, rows, and cells in a row.
+# The most planes, rows, and cells in a row that a picture has.
 _MAX_SIDE = 96
 _MAX_LISTED = 8
 # An error within this many bounds is more likely lost precision than a wrong index.
@@ -22,7 +22,7 @@ BUFFER_ROW = 32
 
 
 class Level(IntEnum):
-    """In order of interest: a cell that stands for several elements shows the highest."""
+    """How wrong an element is. A cell that stands for several elements shows the highest."""
 
     PADDING = 0
     UNJUDGED = 1

@@ -28,7 +28,7 @@ class Coverage:
         return dict(zip(("op", "shader", "prepack", "resize"), counters))
 
     def plain(self) -> dict[str, int]:
-        """As the JSON has it, with keys such as "shader copy.comp" and "op neg int8 buffer 0"."""
+        """The counts for JSON, under keys such as "shader copy.comp" and "op neg"."""
         named = {f"{k} {x}": n for k, own in self._by_prefix().items() for x, n in own.items()}
         named |= {"op {} {} {} {}".format(*x): n for x, n in self.combinations.items()}
         return dict(sorted(named.items()))

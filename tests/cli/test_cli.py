@@ -14,7 +14,7 @@ from graphs import texeltwin
 
 from texeltwin.backends.registry import Target
 from texeltwin.cli import ops
-from texeltwin.cli.fuzz import parse_ops
+from texeltwin.cli.parsing import parse_ops
 from texeltwin.formats.case import load_case
 from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.campaign.xdist_controller import parse_gateways

@@ -17,8 +17,8 @@ from texeltwin.fuzz.checks.model.report import Report
 from texeltwin.fuzz.settings import Settings
 from texeltwin.fuzz.verdicts.error_map import MAX_CELLS, Level, of_values
 from texeltwin.fuzz.verdicts.finding import Finding
-from texeltwin.fuzz.verdicts.node_result import NodeResult
 from texeltwin.fuzz.verdicts.tally import Tally
+from texeltwin.fuzz.verdicts.verdict import NodeResult
 from texeltwin.reference import Graph, Input, Layout, Node, Options
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reports.html import campaign_page, check_page

@@ -5,8 +5,7 @@ from xml.etree import ElementTree
 import pytest
 from graphs import texeltwin
 
-from texeltwin.cli.common import layout_options
-from texeltwin.cli.layout import parse_integers
+from texeltwin.cli.parsing import layout_options, parse_integers
 from texeltwin.reference import Error, Options
 
 

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from texeltwin.cli import args
-from texeltwin.cli.common import layout_options, open_model, require_writable
 from texeltwin.fuzz.printable import one_line
 from texeltwin.fuzz.settings import Settings
 from texeltwin.reports.output import Status, write_json
@@ -42,6 +41,7 @@ def check(
 ) -> None:
     """Find the first node of a model that goes wrong."""
     from texeltwin.backends.registry import Target
+    from texeltwin.cli.parsing import layout_options, open_model, require_writable
     from texeltwin.fuzz.checks.model.check import check_runs
     from texeltwin.fuzz.gate.pyproject import replay_command
     from texeltwin.reports.check import print_tables

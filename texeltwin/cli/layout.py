@@ -1,26 +1,13 @@
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from texeltwin.cli import args
-from texeltwin.cli.common import layout_options, one_of
 from texeltwin.reports.output import write_json
 
 _BUFFER_FACTS = ("dim_order", "strides", "unsqueezed_strides")
 _TEXTURE_FACTS = ("axis_map", "padded_sizes", "image_extents", "logical_limits", "hashed_layout")
-
-
-def parse_integers(text: str) -> tuple[int, ...]:
-    """From `2,5,3,3`, `2x5x3x3`, `[2, 5, 3, 3]`, `(3,)` or `torch.Size([2, 5, 3, 3])`."""
-    from texeltwin.reference.errors import Error
-
-    inner = text.strip().removeprefix("torch.Size").strip("()[]{}, ")
-    words = re.split(r"\s*[,xX×]\s*|\s+", inner) if inner else []  # noqa: RUF001
-    if not all(re.fullmatch(r"-?\d{1,18}", word) for word in words):
-        raise Error(f"{text!r} is not a list of whole numbers, such as 2,5,3,3")
-    return tuple(map(int, words))
 
 
 def _shown(name: str, fact: Any) -> str:
@@ -67,6 +54,7 @@ def layout(
     json: args.Json = None,
 ) -> None:
     """Explain and draw a layout."""
+    from texeltwin.cli.parsing import layout_options, one_of, parse_integers
     from texeltwin.reference.errors import require
     from texeltwin.reference.files import write_atomically
     from texeltwin.reference.layout import Layout

@@ -4,7 +4,6 @@ from typing import Annotated
 import typer
 
 from texeltwin.cli import args
-from texeltwin.cli.common import require_writable, settings_with
 from texeltwin.fuzz.settings import Settings
 
 
@@ -23,11 +22,12 @@ def merge(
     html: args.Html = None,
 ) -> None:
     """Join the results of `fuzz --shard`, keeping the smallest case of each cause."""
+    from texeltwin.cli.parsing import require_writable, typed_settings
     from texeltwin.fuzz.campaign import shards
     from texeltwin.reference.errors import require
     from texeltwin.reports.campaign import conclude
 
-    out = settings_with(context, out=out).out
+    out = typed_settings(context).out
     require_writable(out, json, junit, markdown, html)
     results = shards.merge(folders, out)
     for device in results.devices:

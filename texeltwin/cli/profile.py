@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from texeltwin.cli import args
-from texeltwin.cli.common import layout_options, open_model, require_writable
 from texeltwin.reports.output import write_json
 from texeltwin.reports.terminal import print_table
 
@@ -71,6 +70,7 @@ def profile(
 ) -> None:
     """Time each shader of a model on the device's own clock."""
     from texeltwin.accelerated.runtime.backend import VulkanBackend
+    from texeltwin.cli.parsing import layout_options, open_model, require_writable
     from texeltwin.fuzz.checks.model.inputs import generated
     from texeltwin.reference.rewrite import in_precision
 

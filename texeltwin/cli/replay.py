@@ -1,49 +1,13 @@
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from texeltwin.cli import args
-from texeltwin.cli.common import require_writable, settings_with
 from texeltwin.fuzz.printable import one_line
 from texeltwin.fuzz.settings import Settings
 from texeltwin.reports.output import Status, write_json
-
-if TYPE_CHECKING:
-    from texeltwin.fuzz.gate.replay import Outcome
-
-
-def _case_files(paths: list[Path]) -> list[Path]:
-    from texeltwin.formats.case import SUFFIX
-    from texeltwin.reference.errors import require
-
-    require(paths, "name some cases or folders, or list them as `cases` in [tool.texeltwin]")
-    files: dict[Path, Path] = {}
-    for path in paths:
-        for file in sorted(path.rglob(f"*{SUFFIX}")) if path.is_dir() else [path]:
-            files.setdefault(file.resolve(), file)
-    require(files, f"no {SUFFIX} files in {', '.join(map(str, paths))}")
-    return list(files.values())
-
-
-def _plain(outcomes: list["Outcome"]) -> dict[str, Any]:
-    from texeltwin.fuzz.gate.replay import Grade
-
-    def details(grade: Grade) -> dict[str, str]:
-        return {x.name: x.detail for x in outcomes if x.grade == grade}
-
-    return {
-        "passed": list(details(Grade.PASSED)),
-        "findings": [
-            {**x.finding.plain(), "case": x.name}
-            for x in outcomes
-            if x.finding and x.grade == Grade.FAILED
-        ],
-        "known": details(Grade.KNOWN),
-        "fixed": list(details(Grade.FIXED)),
-        "not_run": details(Grade.NOT_RUN),
-    }
 
 
 def replay(
@@ -64,18 +28,15 @@ def replay(
     markdown: args.Markdown = None,
 ) -> None:
     """Run saved cases again: the regression gate."""
+    from texeltwin.cli.parsing import case_files, require_writable, typed_settings
     from texeltwin.fuzz.child_process import ChildProcess
     from texeltwin.fuzz.gate.replay import Gate, Grade, Outcome
     from texeltwin.fuzz.verdicts.tally import Tally
     from texeltwin.reference.errors import require
-    from texeltwin.reports.summary import Summary, counted
+    from texeltwin.reports.summary import Summary, by_grade, counted
 
-    settings = settings_with(
-        context, backend=backend, device=device, shaders=shaders, validate=validate, timeout=timeout
-    )
-    files = _case_files(
-        paths or [*settings.cases, *(Path(x.case) for x in settings.known_failures)]
-    )
+    settings = typed_settings(context)
+    files = case_files(paths or [*settings.cases, *(Path(x.case) for x in settings.known_failures)])
     require_writable(json, junit, markdown)
     start, devices, outcomes = time.monotonic(), [], []
     try:
@@ -98,7 +59,7 @@ def replay(
         total = Tally.total(x.tally for x in outcomes)
         facts = [total.summary, counted(outcomes)]
         print(*facts, sep="\n")
-        plain = _plain(outcomes)
+        plain = by_grade(outcomes)
         write_json(json, {"devices": devices, **plain, **total.element_counts})
         summary = Summary("replay", devices, facts, outcomes, time.monotonic() - start)
         summary.write(junit, markdown)

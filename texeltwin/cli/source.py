@@ -4,7 +4,6 @@ from typing import Annotated
 import typer
 
 from texeltwin.cli import args
-from texeltwin.cli.common import open_model
 from texeltwin.reports.terminal import print_table
 
 
@@ -20,6 +19,7 @@ def source(
 ) -> None:
     """Print a kernel's whole GLSL, with the parameters and accessors that the host generates."""
     from texeltwin.accelerated.runtime.backend import VulkanBackend
+    from texeltwin.cli.parsing import open_model
     from texeltwin.formats.case import is_case, load_case
     from texeltwin.reference.errors import require
     from texeltwin.reference.protocol import Options

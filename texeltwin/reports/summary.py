@@ -1,4 +1,4 @@
-"""A campaign or a replay as JUnit XML, and as Markdown."""
+"""A campaign or a replay as JUnit XML and as Markdown, and a replay as JSON."""
 
 import re
 import textwrap
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 from texeltwin.fuzz.gate.replay import Grade, Outcome
@@ -29,6 +30,25 @@ def counted(outcomes: Sequence[Outcome]) -> str:
     counts = Counter(x.grade for x in outcomes)
     shown = [x for x in Grade if counts[x] or x in (Grade.PASSED, Grade.FAILED)]
     return ", ".join(f"{counts[grade]} {grade}" for grade in shown)
+
+
+def by_grade(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """A replay's outcomes, as its JSON has them."""
+
+    def details(grade: Grade) -> dict[str, str]:
+        return {x.name: x.detail for x in outcomes if x.grade == grade}
+
+    return {
+        "passed": list(details(Grade.PASSED)),
+        "findings": [
+            {**x.finding.plain(), "case": x.name}
+            for x in outcomes
+            if x.finding and x.grade == Grade.FAILED
+        ],
+        "known": details(Grade.KNOWN),
+        "fixed": list(details(Grade.FIXED)),
+        "not_run": details(Grade.NOT_RUN),
+    }
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,18 @@ from texeltwin.formats.case import SUFFIX, Case, dumps
 from texeltwin.fuzz.checks.model.drift import TOLERANCE, Drift, drift
 from texeltwin.fuzz.checks.model.inputs import runs
 from texeltwin.fuzz.checks.model.report import Report
-from texeltwin.fuzz.checks.model.trace import trace
 from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.child_process.smoke_test import require_started
 from texeltwin.fuzz.reduce import passes
 from texeltwin.fuzz.reduce.edits import cut_out
 from texeltwin.fuzz.reduce.reducer import Reducer, any_failure, same_cause
 from texeltwin.fuzz.verdicts.finding import OUTPUT, Finding
-from texeltwin.fuzz.verdicts.node_result import NodeResult
 from texeltwin.fuzz.verdicts.sharpness import Score
-from texeltwin.fuzz.verdicts.verdict import Failure, Verdict
+from texeltwin.fuzz.verdicts.verdict import Failure, NodeResult, Verdict
 from texeltwin.reference.errors import DataError, Error, UnsupportedError, require
 from texeltwin.reference.files import write_atomically
 from texeltwin.reference.graph import Graph
+from texeltwin.reference.interpreter import traced_runs
 from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
 from texeltwin.reference.protocol import Arguments, Options
@@ -104,7 +103,9 @@ class _Check:
     def _node_by_node(self, scores: dict[str, Score]) -> Failure | None:
         """Run each node alone, for when the backend crashed or would not show its intermediates."""
         self._begin("running each node alone")
-        for step, node, metas, values in trace(self.case.graph, self.steps):
+        traced = enumerate(traced_runs(self.case.graph, self.steps))
+        each = ((i, x, metas, values) for i, (metas, values, nodes) in traced for x in nodes)
+        for step, node, metas, values in each:
             case = cut_out(self.case, [node], self.steps[step], known=(metas, values))
             verdict = self.child.judge(case)
             if verdict.unsupported:
@@ -119,10 +120,10 @@ class _Check:
         return None
 
     def _require_valid(self, count: int, given: bool) -> None:
-        """The judge passes a run that both twins refuse, but such a run checks nothing."""
+        """Raise on invalid inputs. The judge passes a backend that refuses them, unchecked."""
         try:
-            for _ in trace(self.case.graph, self.steps[:count]):
-                pass
+            for _, _, nodes in traced_runs(self.case.graph, self.steps[:count]):
+                list(nodes)
         except DataError as error:
             advice = "" if given else ". These were generated: give real ones with --inputs"
             raise DataError(f"the inputs are invalid: {error}{advice}") from None

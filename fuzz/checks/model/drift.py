@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from texeltwin.fuzz.checks.model.trace import traced_runs
 from texeltwin.fuzz.verdicts.finding import Finding, Kind
 from texeltwin.reference.dtypes import Array, widen
 from texeltwin.reference.estimate import finite_size
 from texeltwin.reference.graph import Graph, Node
+from texeltwin.reference.interpreter import traced_runs
 from texeltwin.reference.protocol import Arguments
 from texeltwin.reference.rewrite import in_precision
 
@@ -102,7 +102,7 @@ def _compared(node: Node, half: Array, full: Array, tolerance: float) -> Drift:
 def drift(
     source: Graph, half: Graph, steps: Sequence[Arguments], tolerance: float
 ) -> Iterator[Drift | OutputDrift]:
-    """Each value of `half` against `source` in fp32, and after each step its outputs.
+    """Compare each value of `half` with `source` in fp32, and after each step its outputs.
 
     Both run on the reference, side by side. It stores every node's result, as a runtime with no
     fusion does, so the answer does not depend on what our backend happens to fuse.
@@ -112,12 +112,12 @@ def drift(
     positions = {node.output: i for i, node in enumerate(half.nodes)}
     # For each lost value, the first lost one that it may have taken its error from.
     causes: dict[str, Drift] = {}
-    for step, (ours, theirs) in enumerate(zip(traced_runs(half, steps), traced_runs(full, steps))):
-        for _, node, _, values in ours.nodes:
+    runs = zip(traced_runs(half, steps), traced_runs(full, steps))
+    for step, ((_, values, nodes), (_, full_values, full_nodes)) in enumerate(runs):
+        for node in nodes:
             is_own = node.output in names
             if is_own:
-                same = (x.values for x in theirs.nodes if x.node.output == node.output)
-                wanted = next(same)[node.output]
+                wanted = next(full_values[x.output] for x in full_nodes if x.output == node.output)
             else:  # A cast that the precision put in.
                 wanted = values[str(node.inputs[0])]
             row = _compared(node, values[node.output], wanted, tolerance)
@@ -129,9 +129,9 @@ def drift(
                 causes[node.output] = min(
                     inherited, key=lambda x: (x.is_saturated, positions[x.value]), default=row
                 )
-        deque(theirs.nodes, 0)
+        deque(full_nodes, 0)
         for number, (name, own) in enumerate(zip(half.outputs, full.outputs)):
             node = half.nodes[positions[name]] if name in positions else Node("output", (), name)
-            row = _compared(node, ours.values[name], theirs.values[own], tolerance)
+            row = _compared(node, values[name], full_values[own], tolerance)
             yield OutputDrift(number, step, row, causes.get(name, row))
         causes = {x.name: causes[x.next] for x in half.states if x.next in causes}

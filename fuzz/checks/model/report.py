@@ -9,8 +9,8 @@ from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.model.drift import TOLERANCE, Drift
 from texeltwin.fuzz.printable import one_line, printable
 from texeltwin.fuzz.verdicts.finding import Finding
-from texeltwin.fuzz.verdicts.node_result import NodeResult
 from texeltwin.fuzz.verdicts.tally import Tally
+from texeltwin.fuzz.verdicts.verdict import NodeResult
 from texeltwin.reference.dtypes import Shape
 
 T = TypeVar("T")

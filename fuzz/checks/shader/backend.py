@@ -14,7 +14,7 @@ from texeltwin.accelerated.vulkan.limits import Limits
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.stopwatch import Work, timed
-from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
+from texeltwin.fuzz.verdicts.finding import FoundError
 from texeltwin.reference.dtypes import Array, Shape, narrow
 from texeltwin.reference.errors import DeviceLostError, ValidationError
 from texeltwin.reference.graph import Graph
@@ -38,13 +38,8 @@ def _dispatch(launch: Launch, backend: VulkanBackend) -> tuple[Array, Shape | No
     pipeline = launch.shader, launch.constants
     work = Work.RUNNING if pipeline in _compiled else Work.SLOW
     _compiled.add(pipeline)
-    try:
-        with timed(work):
-            return _launcher(backend.device).run(launch)
-    except DeviceLostError as error:
-        raise FoundError(Finding(Kind.DEVICE_LOST, str(error))) from None
-    except ValidationError as error:
-        raise FoundError(Finding(Kind.VALIDATION, str(error))) from None
+    with timed(work):
+        return _launcher(backend.device).run(launch)
 
 
 @dataclass
@@ -60,7 +55,7 @@ class _ShaderProgram:
         try:
             launch = self.launch_of(Case(self.graph, self.options, (arguments,)))
             memory, stray = self.child.call(_dispatch, launch)
-        except FoundError:
+        except (FoundError, DeviceLostError, ValidationError):
             raise
         except Exception as error:
             raise CheckError from error

@@ -61,7 +61,7 @@ def _numbers(name: str, value: Any, scalar: str, count: int) -> Array:
 def encode(
     interface: Interface, params: Mapping[str, Any]
 ) -> tuple[dict[int | None, bytes], dict[int, bytes]]:
-    """Each block by its binding, and the specialization constants that are given by their ids."""
+    """The parameters as bytes: each block by binding, and each specialization constant by id."""
     require(isinstance(params, Mapping), f"params must give a dict, not {params!r}")
     needed = dict.fromkeys(x.name for fields in interface.blocks.values() for x in fields)
     known = [*needed, *interface.constants]

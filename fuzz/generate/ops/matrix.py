@@ -48,7 +48,7 @@ def with_fusable_ops(draft: Draft, x: Value, normalizable: bool = False) -> Valu
 
 
 def sliced_or_padded(draft: Draft, x: Value, dims: Sequence[int]) -> Value:
-    """Now and then, a slice or uneven pad of x, which backends like to fold into a product."""
+    """Now and then slice x or pad it unevenly, which backends like to fold into a product."""
     if not draft.chance(12):
         return x
     dim = draft.pick(dims) % x.rank

@@ -5,7 +5,7 @@ from texeltwin.reference.ops.quantized import ENCODINGS
 def dequantized(
     draft: Draft, rows: Size, groups: int, stored: int, encoding: str, dtype: str
 ) -> Value:
-    """Each group of a row has `stored` bytes."""
+    """Add a dequantize node whose rows have `groups` groups of `stored` bytes each."""
     codes = draft.source(
         [rows, *draft.fixed(groups * stored)], ENCODINGS[encoding], "huge", constant=70
     )
