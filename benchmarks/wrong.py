@@ -22,7 +22,7 @@ import texeltwin as tt
 from benchmarks import arithmetic as ways
 from benchmarks.arithmetic import Arithmetic, narrowed
 from benchmarks.networks import Block
-from texeltwin.backends.torch_module import EagerBackend
+from texeltwin.backends.torch.module import EagerBackend
 from texeltwin.reference.rewrite import in_precision
 
 

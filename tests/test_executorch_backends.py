@@ -14,7 +14,7 @@ import torch
 import texeltwin as tt
 from texeltwin.backends.executorch import ExecuTorchBackend, ExecuTorchProgram, exported
 from texeltwin.backends.executorch.bug_report import report_files
-from texeltwin.backends.torch_module import EagerBackend, GraphModule
+from texeltwin.backends.torch.module import EagerBackend, GraphModule
 from texeltwin.formats.executorch import schemas
 from texeltwin.formats.executorch.blob import unwrap
 from texeltwin.formats.executorch.write import is_delegated, to_pte

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from texeltwin.backends.executorch.bug_report import report_files
 from texeltwin.backends.support import Support
-from texeltwin.backends.torch_module import GraphModule, as_tensors
+from texeltwin.backends.torch.module import GraphModule, as_tensors
 from texeltwin.formats.executorch import write_vulkan, write_xnnpack
 from texeltwin.formats.executorch.blob import is_dynamic
 from texeltwin.formats.executorch.write import DYNAMIC_OPTION, is_delegated, to_pte
@@ -117,7 +117,7 @@ class ExecuTorchProgram:
 
 
 class ExecuTorchBackend:
-    witness = "texeltwin.backends.torch_module:EagerBackend"
+    witness = "texeltwin.backends.torch.module:EagerBackend"
 
     def __init__(self, runtime: str, export: bool) -> None:
         """`runtime` is vulkan, xnnpack or portable. The last is always reached by exporting."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from texeltwin.backends.torch_module import GraphModule, as_tensors
+from texeltwin.backends.torch.module import GraphModule, as_tensors
 from texeltwin.reference.errors import DataError
 from texeltwin.reference.graph import Graph
 from texeltwin.reference.interpreter import run_with_bounds

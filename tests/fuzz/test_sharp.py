@@ -10,7 +10,7 @@ from graphs import chain, texeltwin, whole
 
 import texeltwin as tt
 from benchmarks import wrong
-from texeltwin.backends.torch_module import EagerBackend
+from texeltwin.backends.torch.module import EagerBackend
 from texeltwin.formats.case import Case, dumps, load_case
 from texeltwin.fuzz.judge import judge
 from texeltwin.reference.estimate import Estimate
