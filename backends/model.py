@@ -33,7 +33,7 @@ def _guard_checker(graph: Graph) -> Callable[[Arguments], None]:
             if guard.warns and not guard.holds(metas):
                 warnings.warn(guard.reason, stacklevel=1)
 
-    if any(node.op == "item" for node in guards_only.nodes):
+    if any(node.reads_data for node in guards_only.nodes):
         return check
     once = functools.lru_cache(_REMEMBERED_SHAPES)(check)
     return lambda given: once(tuple([x if isinstance(x, int) else x.shape for x in given]))

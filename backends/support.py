@@ -53,7 +53,7 @@ class Support:
         return kept
 
     def lacks(self, graph: Graph) -> Iterator[str]:
-        yield from (x.op for x in graph.nodes if x.op in OPS and x.op not in self.ops)
+        yield from (x.op for x in graph.tensor_nodes if x.op not in self.ops)
         tensors = [x for x in graph.bounds.values() if isinstance(x, Meta)]
         yield from (x.dtype for x in tensors if x.dtype not in self.dtypes)
         dims = (dim for x in graph.inputs if isinstance(x, Input) for dim in x.dims)

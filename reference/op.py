@@ -69,6 +69,13 @@ class Op:
     takes_images: bool = False
     # Each result extends the sum before it, so its work does not grow with `terms`.
     scans: bool = False
+    # It is a matrix product at heart: one of the ops that fp16 is there to speed up.
+    is_product: bool = False
+    # Its plain numbers are on the scale of its result, so in fp16 they saturate.
+    saturates: bool = False
+    # It only multiplies its operands, or only converts its operand to the attribute `dtype`.
+    multiplies: bool = False
+    converts: bool = False
     # The stages that can be fused after it, and the stage that it can be after another op.
     epilogue: tuple[EpilogueStage, ...] = ()
     fuses_as: EpilogueStage | None = None

@@ -14,10 +14,8 @@ from texeltwin.reference.op import Meta
 from texeltwin.reference.ops import OPS
 
 FP16_MAX = float(np.finfo("float16").max)
-# The ops that fp16 is there to speed up. One runs in fp32 only if both its factors are.
-PRODUCTS = ("attention", "convolution", "matmul")
-# Their numbers are on the scale of their result. Any other op gets its numbers in fp32.
-_SATURATING = ("add", "clamp", "constant_pad_nd", "full", "maximum", "minimum", "sub", "where")
+# A product runs in fp32 only if both its factors are.
+PRODUCTS = frozenset(name for name, op in OPS.items() if op.is_product)
 
 
 def saturated(array: Array, dtype: str) -> Array:
@@ -32,7 +30,7 @@ def saturated(array: Array, dtype: str) -> Array:
 
 
 def with_fp16_numbers(node: Node) -> Node:
-    if node.op not in _SATURATING:
+    if not node.definition.saturates:
         return node
     inputs = (
         max(-FP16_MAX, min(x, FP16_MAX)) if _is_past_fp16(x) else x  # type: ignore[type-var]
@@ -48,7 +46,8 @@ def _is_past_fp16(x: object) -> bool:
 def makes_a_mask(node: Node) -> bool:
     """As `(1 - mask) * -1e9` does, whose result should saturate when it is narrowed."""
     negative = (x for x in node.inputs if isinstance(x, int | float) and x < 0)
-    return node.op in ("mul", *_SATURATING) and any(map(_is_past_fp16, negative))
+    op = node.definition
+    return (op.multiplies or op.saturates) and any(map(_is_past_fp16, negative))
 
 
 def _is_within(origin: str, module: str) -> bool:
@@ -68,16 +67,16 @@ def fp32_nodes(graph: Graph, modules: Sequence[str]) -> set[str]:
     named = set().union(*kept.values())
     promoted: set[str] = set()
     chosen: set[str] = set()
-    for node in (node for node in graph.nodes if node.op in OPS):
+    for node in graph.tensor_nodes:
         metas = ((x, graph.bounds[x]) for x in node.needs)
         floats = {x: m.dtype for x, m in metas if isinstance(m, Meta) and m.dtype in FLOATS}
         factors = [x in promoted for x in node.needs[:2]]
         follows = all(factors) if node.op in PRODUCTS else not promoted.isdisjoint(floats)
-        widens = node.op == "cast" and "float16" in floats.values()
+        widens = node.definition.converts and "float16" in floats.values()
         if follows or widens or node.origin in named:
             chosen.add(node.output)
             if graph.bounds[node.output].dtype == "float32":
                 promoted.add(node.output)
-        elif node.fp32 or (node.op == "mul" and makes_a_mask(node)):
+        elif node.fp32 or (node.definition.multiplies and makes_a_mask(node)):
             chosen.add(node.output)
     return chosen

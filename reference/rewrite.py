@@ -122,8 +122,8 @@ class _Retyping:
         declared = self._graph.bounds[node.output].dtype
         if dtype == "float16" and node.working_dtype(self._graph.bounds) == "float32":
             node = with_fp16_numbers(node)
-        made = declared if keeps_casts and node.op == "cast" else dtype
-        if node.op == "cast" and (own := self._forms.get(str(node.inputs[0]))):
+        made = declared if keeps_casts and node.definition.converts else dtype
+        if node.definition.converts and (own := self._forms.get(str(node.inputs[0]))):
             dtype = next(iter(own))  # It takes any dtype, so it needs no cast before it.
         is_mask = makes_a_mask(node) or not self._masks.isdisjoint(node.needs)
         if is_mask and made == declared == "float32" and keeps_casts:

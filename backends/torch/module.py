@@ -103,6 +103,7 @@ _WITH_NUMBERS: dict[str, Callable[..., Any]] = {"leaky_relu": functional.leaky_r
 _INTEGER_KERNELS: dict[str, Callable[..., Any]] = {
     "sym_size": lambda x, dim: x.shape[dim],
     "item": lambda x, index, low, high, example: _item(x.flatten(), index, low, high),
+    "sym_formula": sym_formula,  # Export fixes the sizes that it reads, or else refuses.
     "sym_min": torch.sym_min,
     "sym_max": torch.sym_max,
     **{f"sym_{x}": getattr(operator, x) for x in ("add", "sub", "mul", "floordiv", "mod")},
@@ -137,15 +138,13 @@ class GraphModule(torch.nn.Module):
         operands: list[Any] = [values[x] if isinstance(x, str) else x for x in node.inputs]
         if node.op in _INTEGER_KERNELS:
             return _INTEGER_KERNELS[node.op](*operands, **node.attrs)
-        if node.op == "sym_formula":  # Export fixes the sizes that it reads, or else refuses.
-            return sym_formula(*operands, **node.attrs)
         metas = self._graph.bounds
         plain = node.op in _WITH_NUMBERS and not any(isinstance(x, Tensor) for x in operands[1:])
         working = node.working_dtype(metas)
         for i, x in enumerate(operands):
             if x is not None and not isinstance(x, Tensor):
                 number = x if isinstance(node.inputs[i], str) else literal(x, working).item()
-                as_is = (plain and i > 0) or node.op == "full"
+                as_is = (plain and i > 0) or len(operands) == 1  # The latter is a fill value.
                 dtype = getattr(torch, working)
                 operands[i] = number if as_is else torch.tensor(number, dtype=dtype)
         result = (_WITH_NUMBERS if plain else _KERNELS)[node.op](*operands, **node.attrs_in(values))

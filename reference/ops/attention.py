@@ -40,4 +40,5 @@ declare(
     attention,
     _attention_bound,
     terms=lambda q, k, *_, **__: max(k.shape[-2:]),
+    is_product=True,
 )

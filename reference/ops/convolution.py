@@ -153,5 +153,12 @@ def _bound(
 
 
 declare(
-    "convolution", FLOATS, _shape, convolution, _bound, terms=_terms, epilogue=(*EpilogueStage,)
+    "convolution",
+    FLOATS,
+    _shape,
+    convolution,
+    _bound,
+    terms=_terms,
+    epilogue=(*EpilogueStage,),
+    is_product=True,
 )

@@ -19,9 +19,11 @@ def _full_bound(result: Array, fill: Estimate, **_: object) -> Array:
     return np.full(result.shape, fill.error)
 
 
-declare(
-    "full", DTYPES, _full_shape, lambda fill, *, shape, dtype: np.full(shape, fill), _full_bound
-)
+def full(fill: Array, *, shape: Shape, dtype: str) -> Array:
+    return np.full(shape, fill)
+
+
+declare("full", DTYPES, _full_shape, full, _full_bound, saturates=True)
 
 
 def _arange_shape(*, start: float, end: float, step: float, dtype: str) -> Meta:

@@ -29,6 +29,7 @@ ACTIVATIONS = (
     *("relu", "clamp", "leaky_relu", "sigmoid", "silu"),
     *("hardswish", "hardsigmoid", "gelu", "gelu_tanh"),
 )
+_SATURATING = ("add", "clamp", "maximum", "minimum", "sub")
 _FUSES_AS = {"add": EpilogueStage.RESIDUAL, **dict.fromkeys(ACTIVATIONS, EpilogueStage.ACTIVATION)}
 
 
@@ -84,7 +85,8 @@ def elementwise(
             error = error + np.where(np.isfinite(result), own, 0.0)
         return error if breaks is None else unjudged_where(breaks(*operands), error)
 
-    declare(name, dtypes, shape, value, bound, jumps=jumps, fuses_as=_FUSES_AS.get(name))
+    facts = {"saturates": name in _SATURATING, "multiplies": name == "mul", "jumps": jumps}
+    declare(name, dtypes, shape, value, bound, fuses_as=_FUSES_AS.get(name), **facts)
     ARITIES[name] = arity
 
 
@@ -334,7 +336,7 @@ def _where_bound(_: Array, condition: Estimate, a: Estimate, b: Estimate) -> Arr
     return unjudged_where(condition.error > 0, np.where(condition.value, a.error, b.error))
 
 
-declare("where", DTYPES, _where_shape, np.where, _where_bound, typed_by_result=True)
+declare("where", DTYPES, _where_shape, np.where, _where_bound, typed_by_result=True, saturates=True)
 
 
 def cast(x: Array, *, dtype: str) -> Array:
@@ -355,4 +357,4 @@ def _cast_bound(result: Array, x: Estimate, *, dtype: str) -> Array:
     return unjudged_where(~defined, spread(np.trunc, np.trunc(x.value), x))
 
 
-declare("cast", DTYPES, lambda x, *, dtype: Meta(x.shape, dtype), cast, _cast_bound)
+declare("cast", DTYPES, lambda x, *, dtype: Meta(x.shape, dtype), cast, _cast_bound, converts=True)

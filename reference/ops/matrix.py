@@ -113,4 +113,5 @@ declare(
     _matmul_bound,
     terms=lambda a, *_, **__: a.shape[-1],
     epilogue=(EpilogueStage.RESIDUAL, EpilogueStage.ACTIVATION),
+    is_product=True,
 )

@@ -165,4 +165,4 @@ def _pad_bound(_: Array, x: Estimate, fill: Estimate, *, before: Shape, after: S
     return pad(x.error, fill.error, before=before, after=after)
 
 
-declare("constant_pad_nd", DTYPES, _pad_shape, pad, _pad_bound)
+declare("constant_pad_nd", DTYPES, _pad_shape, pad, _pad_bound, saturates=True)
