@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import textwrap
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -74,9 +75,18 @@ def test_model_files(names):
 
 
 def test_from_pytorch():
-    first, cache, rule = blocks("pytorch.md")
+    first, recorded, cache, kept, rule = blocks("pytorch.md")
     exec(first, names := {"module": torch.nn.Linear(3, 2), "x": torch.ones(4, 3)})
     assert names["y"].shape == (4, 2)
+    names["module"].forward = lambda x: x * 2 if x.shape[0] > 1 else x * 3
+    exec(recorded, names)
+    with pytest.raises(tt.Error):
+        tt.from_torch(names["program"]).output_shapes((1, 3))
+    block = torch.nn.Sequential(torch.nn.Sequential(OrderedDict(wo=torch.nn.Linear(3, 3))))
+    network = torch.nn.Sequential(OrderedDict(block=block, lm_head=torch.nn.Linear(3, 2)))
+    names["graph"] = tt.from_torch(network, (names["x"],))
+    exec(kept, names)
+    np.testing.assert_allclose(names["model"](names["x"])[0], network(names["x"]).detach(), 0, 1e-6)
     exec(
         f"def forward(self, x, position):\n{textwrap.indent(cache, ' ')} return +self.cache", names
     )
