@@ -46,7 +46,9 @@ def _export(
 ) -> ExportedProgram:
     while True:
         try:
-            with assignments.watched():
+            with assignments.watched(), warnings.catch_warnings():
+                # Export warns that it drops them, but here they become state or are refused.
+                warnings.filterwarnings("ignore", "The tensor attribute")
                 return torch.export.export(
                     module, *example, dynamic_shapes=dynamic_shapes, strict=False
                 )

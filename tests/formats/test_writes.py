@@ -14,8 +14,6 @@ from torch.nn import functional as F
 import texeltwin as tt
 from texeltwin.reference import UnsupportedError
 
-pytestmark = pytest.mark.filterwarnings("ignore:The tensor attribute")
-
 VIEWS = {
     "dropout": lambda y: F.dropout(y, 0.5, training=False),
     "einsum": lambda y: torch.einsum("ij->ji", y),
@@ -95,6 +93,7 @@ def caches(m, x):
     return x + m.none
 
 
+@pytest.mark.filterwarnings("error:The tensor attribute")
 @pytest.mark.parametrize("step", [by_attribute, by_data, in_list, logs, caches])
 def test_what_forward_assigns_lasts_between_calls(step):
     module = stateful(step)
