@@ -10,7 +10,7 @@ import time
 import torch
 
 import texeltwin as tt
-from tests.models import published_model
+from tests.support.models import published_model
 
 
 def main():

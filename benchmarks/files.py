@@ -25,7 +25,7 @@ import texeltwin as tt
 from texeltwin.formats.executorch.write import to_pte
 from texeltwin.reference import Graph, Input, Node
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support"))
 MEMORY_LIMIT, SECONDS_LIMIT = 1 << 30, 2
 
 

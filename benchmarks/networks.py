@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tests.models import RANDOM, random_model
+from tests.support.models import RANDOM, random_model
 
 
 class Block(nn.Module):

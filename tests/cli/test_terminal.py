@@ -128,7 +128,9 @@ def test_a_live_line_moves_the_cursor_but_its_text_does_not(monkeypatch):
 
 def test_pytest_prints_none_either(case):
     Path("test_terminal.py").write_bytes(Path(__file__).read_bytes())
-    Path("commands.py").write_bytes((Path(__file__).parents[1] / "commands.py").read_bytes())
+    Path("commands.py").write_bytes(
+        (Path(__file__).parents[1] / "support/commands.py").read_bytes()
+    )
     Path("cases").mkdir()
     case.rename("cases" / case)
     options = ["cases", "-rA", "--color=no", "--texeltwin-backend=test_terminal:Rude"]

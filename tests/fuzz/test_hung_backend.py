@@ -78,7 +78,7 @@ def hung(folder, arguments, count):
         for number in (signal.SIGINT, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
 
-    paths = os.pathsep.join([str(TESTS / "fuzz"), str(TESTS.parent)])
+    paths = os.pathsep.join(sys.path)
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=folder,

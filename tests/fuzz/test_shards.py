@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -148,9 +149,7 @@ class Careful(ReferenceBackend):
 
 
 def test_a_fault_of_the_device_is_shown_once_across_workers_and_shards(monkeypatch, capsys):
-    monkeypatch.setenv(
-        "PYTHONPATH", os.pathsep.join(map(str, Path(__file__).parents[:2])), prepend=os.pathsep
-    )
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     note = "The device has a fault: its stores are wrong"
     for number in (1, 2):
         assert shard(number, number, f"--backend={__name__}:Careful", f"-n{number}") == 0

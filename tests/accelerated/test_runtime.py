@@ -275,7 +275,7 @@ def test_the_disk_cache_is_shared_and_rebuilt_when_damaged(tmp_path):
     )
     environment = os.environ | {
         cache.FOLDER_SETTING: str(tmp_path),
-        "PYTHONPATH": os.path.dirname(__file__),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
 
     def run(*flags):

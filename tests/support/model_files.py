@@ -23,7 +23,7 @@ from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.interpreter import Values, estimate, walk
 from texeltwin.reference.ops import OPS
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 CORPUS = DATA / "corpus"
 WRITABLE = {
     "vulkan": sorted(write_vulkan.OPS & OPS.keys()),

@@ -11,7 +11,7 @@ from texeltwin.accelerated.kernels.overlay import shader_texts
 from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.reference import Graph, Input, Node
 
-CASE = Path(__file__).parent / "cases/format-version-1.case"
+CASE = Path(__file__).parents[1] / "cases/format-version-1.case"
 NEG = Graph((Input("x", "float32", (2,)),), (Node("neg", ("x",), "y"),), ("y",))
 X = np.array([1, -2], np.float32)
 COMMANDS = [
