@@ -25,9 +25,16 @@ def test_samples_agree_with_pytorch(name):
     dtype = draw.choice([x for x in DTYPES if getattr(torch, x) in supported])
     backends = ["reference", "torch", *["vulkan"] * (draw.random() < ON_VULKAN)]
     cases = list(opinfo.cases(name, dtype))
-    for case in draw.sample(cases, min(len(cases), 3)):
+    passed, reasons = 0, set()
+    # A sample that is skipped does not count among the three.
+    for case in draw.sample(cases, len(cases)):
         verdicts = opinfo.run(case, backends, exported=draw.random() < opinfo.EXPORTED)
         assert not [v for v in verdicts.items() if v[1].startswith("failed")], str(case)
+        reasons |= set(verdicts.values())
+        if (passed := passed + ("passed" in verdicts.values())) == 3:
+            break
+    if not passed:
+        pytest.skip(f"no sample of {name} in {dtype} ran: {'; '.join(sorted(reasons))}")
 
 
 def test_every_op_with_a_rule_has_its_entry_listed():

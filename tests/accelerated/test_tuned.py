@@ -52,13 +52,15 @@ def test_attention_to_no_keys_gives_zeros(gpu):
 
 
 def test_a_product_stops_loading_eights_when_its_depth_no_longer_suits(gpu):
+    if not gpu.device.limits.cooperative:
+        pytest.skip("this device has no cooperative matrices")
     depth = Dim(1, 256, "depth")
     inputs = (Input("a", "float16", (64, depth)), Input("b", "float16", (depth, 64)))
     graph = Graph(inputs, (Node("matmul", ("a", "b", None), "y", {"alpha": 1}),), ("y",))
     runs = [[whole(64, n, dtype="float16"), whole(n, 64, dtype="float16")] for n in (256, 12, 8)]
     verdict = assert_right(gpu, graph, *runs, specialized=("y",))
     wide = verdict.tally.coverage.shaders["matmul_tiled.comp (cooperative, wide)"]
-    assert wide == bool(gpu.device.limits.cooperative)
+    assert wide == 1
 
 
 @pytest.mark.parametrize(("placements", "copies"), [({}, 2), ({"x": Placement("buffer")}, 3)])

@@ -1,6 +1,5 @@
-"""The ExecuTorch backends. Tests that run its runtime skip without the `executorch` wheel."""
+"""The ExecuTorch backends."""
 
-import importlib.util
 import io
 import random
 import runpy
@@ -24,7 +23,6 @@ from texeltwin.fuzz.reduce.edits import with_tensors
 from texeltwin.reference import Graph, Input, Node
 from texeltwin.reference.inputs import Dim
 
-needs_wheel = pytest.mark.skipif(not importlib.util.find_spec("executorch"), reason="no executorch")
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = np.array([[-1, 2, 3]], np.float32)
 
@@ -76,13 +74,11 @@ def test_a_report_is_made_only_if_eager_pytorch_confirms_it(monkeypatch):
     assert not report_files(one("mul", 2.0), [[X]], "a", b"program")
 
 
-@needs_wheel
 @pytest.mark.parametrize("name", ["xnnpack", "xnnpack+export", "portable"])
 def test_a_runtime_agrees_on_a_plain_graph(name):
     assert tt.assert_agrees(one("mul", 2.0), X, backend=f"executorch-{name}").elements == 3
 
 
-@needs_wheel
 def test_a_build_without_the_vulkan_runtime_says_so():
     from executorch.runtime import Runtime
 
@@ -92,7 +88,6 @@ def test_a_build_without_the_vulkan_runtime_says_so():
         tt.compile(one("relu"), "executorch-vulkan")
 
 
-@needs_wheel
 @pytest.mark.parametrize(("written", "fails"), [("relu", False), ("abs", True)])
 def test_the_runner_tells_a_wrong_program_from_a_right_one(tmp_path, written, fails):
     program = ExecuTorchBackend("xnnpack", export=False).serialize(one(written))
@@ -114,7 +109,6 @@ def vulkan_calls(program):
     return sorted((call.name, *tensors(call)) for call in blob.calls)
 
 
-@needs_wheel
 @pytest.mark.parametrize("op", ["convolution", "matmul", "mean", "cast", "index_select", "pow"])
 def test_a_vulkan_program_is_written_as_the_exporter_writes_it(op):
     accepts = partial(is_delegated, "vulkan")
@@ -126,14 +120,12 @@ def test_a_vulkan_program_is_written_as_the_exporter_writes_it(op):
     assert vulkan_calls(written) == vulkan_calls(exported(case.graph, "vulkan")[0])
 
 
-@needs_wheel
 def test_an_exported_program_is_resized():
     graph = Graph((Input("x", "float32", (Dim(1, 5),)),), (Node("neg", ("x",), "y"),), ("y",))
     case = tt.Case(graph, tt.Options(), ([X[0]], [X[0, :1]]))
     assert tt.assert_agrees(case, backend="executorch-xnnpack+export").elements == 4
 
 
-@needs_wheel
 @pytest.mark.parametrize(
     ("part", "error"), [("operators", tt.UnsupportedError), ("delegates", RuntimeError)]
 )

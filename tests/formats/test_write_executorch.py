@@ -1,4 +1,4 @@
-"""Written programs in ExecuTorch's own runtime and parser. These need the `executorch` wheel."""
+"""Written programs in ExecuTorch's own runtime and parser."""
 
 import itertools
 import math
@@ -7,6 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from executorch import runtime
+from executorch.backends.vulkan.serialization import vulkan_graph_serialize as serialize
 from model_files import SAMPLES, WRITABLE, expected, load_bytes, program, written
 
 import texeltwin as tt
@@ -16,8 +18,6 @@ from texeltwin.formats.executorch.write import to_blob, to_pte
 from texeltwin.fuzz.checks.model.inputs import generated
 from texeltwin.reference import UnsupportedError
 
-runtime = pytest.importorskip("executorch.runtime")
-serialize = pytest.importorskip("executorch.backends.vulkan.serialization.vulkan_graph_serialize")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
