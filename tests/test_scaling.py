@@ -90,7 +90,7 @@ def u_net(depth):
 
 def compile_it(graph):
     with tt.compile(graph) as model:
-        assert model.program.slots.peak_bytes >= len(graph.nodes) // 2 * X.nbytes
+        assert model.program.memory.peak_bytes >= len(graph.nodes) // 2 * X.nbytes
 
 
 def judge_it(graph):

@@ -273,12 +273,14 @@ def test_a_black_box_has_to_show_that_it_used_a_forced_layout():
     assert "does not show that it used the storage" in str(report)
 
 
-def test_no_invocation_loops_for_long_enough_to_lose_the_device(vulkan):
+def test_a_dot_product_that_would_lose_the_device_in_one_loop_is_split(vulkan):
     inputs = Input("a", "float16", (1, 1, 2**24)), Input("b", "float16", (2**24, 1))
     nodes = (Node("matmul", ("a", "b", None), "y", {"alpha": 1}),)
     graph = Graph(inputs, nodes, ("y",), placements={"y": Placement("texture_2d", 2)})
-    with pytest.raises(tt.LimitError, match="loop iterations"):
-        vulkan.compile(graph, tt.Options(specialized=()))
+    x = np.zeros(2**24, np.float16)
+    x[:: 2**14], x[-1] = 1, 3
+    with closing(vulkan.compile(graph, tt.Options(specialized=()))) as program:
+        assert program.run([x[None, None], x[:, None]])[0] == 2**10 + 9
 
 
 def test_poison_does_not_steer_the_choice_of_kernels(vulkan):

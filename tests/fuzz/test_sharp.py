@@ -55,13 +55,13 @@ def test_a_probe_that_fails_is_saved_with_its_data():
     graph, inputs = wrong.model("linear, K 32,768")
     verdict = judge(Case(graph, tt.Options(), ([x.numpy() for x in inputs],)), wrong.TF32)
     assert "on a probe" in verdict.finding.message
-    again = judge(load_case(dumps(verdict.case)), wrong.TF32)
+    again = judge(load_case(dumps(verdict.added_case)), wrong.TF32)
     assert (again.finding.kind, again.case) == ("wrong value", None)
 
 
 def test_probes_reach_a_kernel_through_its_views_and_its_fused_activation(tmp_path):
     old = "i < vectors ? vector"
-    shaders = overlay(tmp_path, "matmul_tiled.comp", old, f"step.depth != 9000 && {old}")
+    shaders = overlay(tmp_path, "matmul_tiled.comp", old, f"k_step.depth != 9000 && {old}")
     module = torch.nn.Sequential(torch.nn.Linear(16384, 4), torch.nn.Sigmoid())
     graph = tt.from_torch(module, (x := torch.randn(1, 16384),))
     assert tt.check(graph, x).ok
