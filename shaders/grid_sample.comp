@@ -33,7 +33,8 @@ y_Texel compute(Index index, int count) {
   if (side < 4) pixel = folded(pixel);
   vec2 corner = side == 1 ? roundEven(pixel) : floor(pixel) - float(side / 4);
   vec4 result = vec4(0);
-  UNROLL for (int tap = 0; tap < side * side; ++tap) {
+  // Not unrolled: SwiftShader takes minutes and gigabytes over 16 taps in each of four lanes.
+  for (int tap = 0; tap < side * side; ++tap) {
     vec2 place = corner + vec2(tap % side, tap / side), gap = abs(pixel - place);
     vec2 weights = side == 4 ? vec2(cubic(gap.x), cubic(gap.y)) : side == 2 ? 1.0 - gap : vec2(1);
     if (side == 4) place = roundEven(folded(place));

@@ -100,11 +100,13 @@ def multiply(ctx: Context, x: Tensor, other: Tensor, y: Tensor, after: Epilogue)
     batch = y.sizes[:-2]
     x, other = x.expand(batch + x.sizes[-2:]), other.expand(batch + other.sizes[-2:])
     too_long = x.sizes[-1] > ctx.max_loops
+    # A tile gives each matrix a workgroup, which a great many tiny ones would leave nearly idle.
+    are_tiny = math.prod(batch) >= 1024 and max(*y.sizes[-2:], x.sizes[-1] // 16) <= 4
     if x.dtype not in FLOATS:
         _in_chunks(ctx, x, other, y, after)
     elif x.sizes[-1] > longest_depth(ctx):
         _split_depth(ctx, x, other, y, after)
-    elif not (too_long or ctx.choose("tuned", (True, True, True, False), lambda: True)):
+    elif not (too_long or ctx.choose("tuned", (True, True, True, False), lambda: not are_tiny)):
         _untiled(ctx, x, other, y, after)
     elif y.lane_dim == -2:
         transposed = Epilogue(

@@ -56,7 +56,7 @@ def test_a_probe_that_fails_is_saved_with_its_data():
     verdict = judge(Case(graph, tt.Options(), ([x.numpy() for x in inputs],)), wrong.TF32)
     assert "on a probe" in verdict.finding.message
     again = judge(load_case(dumps(verdict.added_case)), wrong.TF32)
-    assert (again.finding.kind, again.case) == ("wrong value", None)
+    assert (again.finding.kind, again.added_case) == ("wrong value", None)
 
 
 def test_probes_reach_a_kernel_through_its_views_and_its_fused_activation(tmp_path):
