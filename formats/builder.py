@@ -10,7 +10,7 @@ It infers shapes as it goes, folds constants, and gives one value for equal node
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,11 +59,8 @@ class Symbol:
     def __rfloordiv__(self, other: int) -> "Size":
         return self.builder.integer("sym_floordiv", other, self)
 
-    def __radd__(self, other: int) -> "Size":
-        return self + other
-
-    def __rmul__(self, other: int) -> "Size":
-        return self * other
+    __radd__ = __add__
+    __rmul__ = __mul__
 
 
 Size = int | Symbol
@@ -130,6 +127,13 @@ class Tensor:
 
 # What an elementwise op takes.
 Operand = Tensor | Symbol | Scalar
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to an argument, or to each item of a list that may hold more lists."""
+    if isinstance(value, list | tuple):
+        return [map_nested(function, item) for item in value]
+    return function(value)
 
 
 def _attribute(value: Any) -> Any:
@@ -214,16 +218,16 @@ class Builder:
             self.update(self._tensor(name), value)
         self._overwritten[name] = value
 
-    def latest(self, x: Tensor) -> Tensor:
-        """What `x` holds after any `overwrite`."""
-        return self._overwritten.get(x.name, x)
+    def latest(self, x: Any) -> Any:
+        """The value of a tensor after any `overwrite`. Any other argument stays as it is."""
+        return self._overwritten.get(x.name, x) if isinstance(x, Tensor) else x
 
     def element_of_input(self, x: Tensor) -> tuple[Tensor, int] | None:
         """The input and flat index that a tensor of one integer was picked from, if any."""
         steps, name = [], x.name
         while (node := self._producers.get(name)) and node.needs == node.inputs[:1]:
             name = node.needs[0]
-            if node.op == "cast" and self._metas[name].dtype in INTEGERS:
+            if node.definition.converts and self._metas[name].dtype in INTEGERS:
                 continue
             if not OPS[node.op].moves:
                 return None
@@ -236,7 +240,7 @@ class Builder:
             places = OPS[node.op].value(np.asarray(places), **node.attrs)
         if name not in self._varying or places.item() == 0:
             return source, places.item()
-        if [(node.op, source.rank) for node in steps] == [("select", 1)]:
+        if source.rank == len(steps) == 1 and steps[0].definition.selects:
             return source, steps[0].attrs["index"]
         return None
 
@@ -268,8 +272,9 @@ class Builder:
 
         def spelled(name: re.Match[str]) -> str:  # So that a size needs no node of its own.
             node = self._producers.get(name[0])
-            is_size = node is not None and node.op == "sym_size"
-            return f"{node.inputs[0]}.shape[{node.attrs['dim']}]" if node and is_size else name[0]
+            if node and node.reads_size:
+                return f"{node.inputs[0]}.shape[{node.attrs['dim']}]"
+            return name[0]
 
         if variables(condition):
             condition = re.sub(r"\w+", spelled, condition)
@@ -310,22 +315,17 @@ class Builder:
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
         """The validated graph, without what no output or state depends on."""
-        graph = pruned(
-            Graph(
-                tuple(self._inputs),
-                tuple(
-                    replace(node, fp32=True) if name in self.fp32 else node
-                    for name, node in self._producers.items()
-                ),
-                tuple(x.name for x in outputs),
-                self.constants,
-                tuple(self._states.values()),
-                self.placements,
-                guards=tuple(self._guards.values()),
-            )
+        nodes = (replace(x, fp32=True) if k in self.fp32 else x for k, x in self._producers.items())
+        graph = Graph(
+            tuple(self._inputs),
+            tuple(nodes),
+            tuple(x.name for x in outputs),
+            self.constants,
+            tuple(self._states.values()),
+            self.placements,
+            guards=tuple(self._guards.values()),
         )
-        graph.bounds  # noqa: B018
-        return graph
+        return pruned(graph).validated()
 
     def _tensor(self, name: str) -> Tensor:
         return Tensor(self, name, *self._metas[name])
@@ -366,8 +366,7 @@ class Builder:
         return node.output
 
     def _folds(self, node: Node) -> bool:
-        # Quantized weights must reach the device as they are.
-        if node.op in ("clone", "dequantize", *INTEGER_OPS):
+        if node.op in INTEGER_OPS or not node.definition.folds:
             return False
         if not all(name in self.constants for name in node.needs):
             return False

@@ -10,18 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from texeltwin.formats.builder import Builder, Formula, Tensor
+from texeltwin.formats.builder import Builder, Formula, Tensor, map_nested
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.graph import Node
 from texeltwin.reference.ops import OPS
-from texeltwin.reference.precision import PRODUCTS
 
 # Their dtype argument says nothing about precision.
 _FILLS = ("empty", "full", "ones", "scalar_tensor", "zeros")
 # No step of these is larger or finer than their result, and common networks are full of them.
 _FINE_IN_FP16 = ("group_norm", "instance_norm", "native_group_norm", "pow")
-# Like the ops that move elements, these round nothing.
-_EXACT = ("cast", "constant_pad_nd", "full", "where")
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -30,12 +27,6 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(item)
     else:
         yield value
-
-
-def _tagged(value: Any, span: str | None) -> Any:
-    if isinstance(value, list | tuple):
-        return [_tagged(item, span) for item in value]
-    return replace(value, span=span) if isinstance(value, Tensor) else value
 
 
 def _continued(b: Builder, floats: Sequence[Tensor], multiplies: bool) -> str | None:
@@ -59,21 +50,20 @@ def _inner_steps(b: Builder, nodes: Sequence[Node]) -> set[str]:
     computed: set[str] = set()
     steps: set[str] = set()
     for node in nodes:
-        operands = [x for x in node.needs if b.dtype(x) in FLOATS]
-        follows = [x in computed for x in operands]
-        if node.op in PRODUCTS:
+        op, follows = node.definition, [x in computed for x in node.needs if b.dtype(x) in FLOATS]
+        if op.is_product:
             rounds = len(follows) > 1 and all(follows[:2])
         else:
-            rounds = not OPS[node.op].moves and node.op not in _EXACT
+            rounds = not (op.moves or op.fills or op.converts)
         # A float that is cast to an integer may be a position, which fp16 would move.
-        if any(follows) and (rounds or (node.op == "cast" and b.dtype(node.output) not in FLOATS)):
+        if any(follows) and (rounds or (op.converts and b.dtype(node.output) not in FLOATS)):
             steps.add(node.output)
-        if rounds or (any(follows) and node.op not in PRODUCTS):
+        if rounds or (any(follows) and not op.is_product):
             computed.add(node.output)
     for node in reversed(nodes):
         if node.output in steps:
             steps.update(x for x in node.needs if x in computed or b.dtype(x) in FLOATS)
-        if node.op in PRODUCTS and node.output not in computed:
+        if node.definition.is_product and node.output not in computed:
             steps.discard(node.output)
     return steps & {node.output for node in nodes}
 
@@ -90,7 +80,7 @@ def marked(b: Builder, op: str, arguments: Sequence[Any], call: Callable[[], Any
     nodes = [node for node in recorded.values() if node.op in OPS]
     stem, given = op.split(".")[min(1, op.count("."))], list(_leaves(arguments))
     floats = [x for x in given if isinstance(x, Tensor) and x.dtype in FLOATS]
-    span = _continued(b, floats, any(node.op in PRODUCTS for node in nodes))
+    span = _continued(b, floats, any(node.definition.is_product for node in nodes))
     if stem == "type_as" or op == "aten.to.other":
         span = arguments[1].span
     elif span is None and not any(fill in stem for fill in _FILLS):
@@ -101,4 +91,4 @@ def marked(b: Builder, op: str, arguments: Sequence[Any], call: Callable[[], Any
         b.fp32.update(node.output for node in nodes)
     elif stem not in _FINE_IN_FP16:
         b.fp32 |= _inner_steps(b, nodes)
-    return _tagged(result, span)
+    return map_nested(lambda x: replace(x, span=span) if isinstance(x, Tensor) else x, result)

@@ -18,7 +18,7 @@ from texeltwin.reference.inputs import Input, IntInput, check_sizes
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK
 from texeltwin.reference.op import Meta, Op
 from texeltwin.reference.ops import INTEGER_OPS, OPS
-from texeltwin.reference.ops.symbolic import item
+from texeltwin.reference.ops.symbolic import item, sym_size
 
 # Shaders address elements with 32-bit integers.
 MAX_NUMEL = 2**30
@@ -68,6 +68,11 @@ class Node:
     def reads_data(self) -> bool:
         """Whether it takes a symbolic integer from the data of a graph input."""
         return INTEGER_OPS.get(self.op) is item
+
+    @property
+    def reads_size(self) -> bool:
+        """Whether it gives the size of its operand along the attribute `dim`."""
+        return INTEGER_OPS.get(self.op) is sym_size
 
     @cached_property
     def form(self) -> str:
@@ -245,6 +250,11 @@ class Graph:
                 raise UnsupportedError(f"{node.label}: {dtype} is not supported")
         require(all(isinstance(metas[x], Meta) for x in self.results), "an output is not a tensor")
         return metas
+
+    def validated(self) -> "Graph":
+        """The graph itself. This raises Error if it is not valid."""
+        _ = self.bounds
+        return self
 
     def _check_names(self) -> None:
         inputs = {x.name for x in self.inputs}

@@ -76,6 +76,12 @@ class Op:
     # It only multiplies its operands, or only converts its operand to the attribute `dtype`.
     multiplies: bool = False
     converts: bool = False
+    # It only drops a dim, keeping the elements at the attribute `index`.
+    selects: bool = False
+    # It only fills in or chooses elements, so it rounds nothing, though it does not just move them.
+    fills: bool = False
+    # An importer may compute it ahead of time when its operands are constants.
+    folds: bool = True
     # The stages that can be fused after it, and the stage that it can be after another op.
     epilogue: tuple[EpilogueStage, ...] = ()
     fuses_as: EpilogueStage | None = None

@@ -11,11 +11,8 @@ from texeltwin.reference.dtypes import FLOATS, Array, dtype_of, narrow
 from texeltwin.reference.errors import require
 from texeltwin.reference.graph import Graph, Node
 from texeltwin.reference.op import Meta
-from texeltwin.reference.ops import OPS
 
 FP16_MAX = float(np.finfo("float16").max)
-# A product runs in fp32 only if both its factors are.
-PRODUCTS = frozenset(name for name, op in OPS.items() if op.is_product)
 
 
 def saturated(array: Array, dtype: str) -> Array:
@@ -70,8 +67,9 @@ def fp32_nodes(graph: Graph, modules: Sequence[str]) -> set[str]:
     for node in graph.tensor_nodes:
         metas = ((x, graph.bounds[x]) for x in node.needs)
         floats = {x: m.dtype for x, m in metas if isinstance(m, Meta) and m.dtype in FLOATS}
+        # A product runs in fp32 only if both its factors are.
         factors = [x in promoted for x in node.needs[:2]]
-        follows = all(factors) if node.op in PRODUCTS else not promoted.isdisjoint(floats)
+        follows = all(factors) if node.definition.is_product else not promoted.isdisjoint(floats)
         widens = node.definition.converts and "float16" in floats.values()
         if follows or widens or node.origin in named:
             chosen.add(node.output)

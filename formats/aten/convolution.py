@@ -15,7 +15,8 @@ def per_dim(values: Ints | int, count: int) -> tuple[int, ...]:
     return tuple(values) * count if len(values) == 1 else tuple(values)
 
 
-@rule("convolution", "_convolution")
+@rule("convolution", "_convolution", low=None, high=None)
+@exact("et_vk.conv_with_clamp.default", "conv_with_clamp.default")
 def convolution(
     x: Tensor,
     weight: Tensor,
@@ -26,6 +27,8 @@ def convolution(
     transposed: bool,
     output_padding: Ints,
     groups: int,
+    low: Scalar | None = None,
+    high: Scalar | None = None,
 ) -> Tensor:
     count = weight.rank - 2
     if count > 2:
@@ -42,25 +45,7 @@ def convolution(
         output_padding=per_dim(output_padding if transposed else 0, count),
         groups=groups,
     )
-    return result if batched else select(result, 0, 0)
-
-
-@exact("et_vk.conv_with_clamp.default", "conv_with_clamp.default")
-def conv_with_clamp(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    transposed: bool,
-    output_padding: Ints,
-    groups: int,
-    low: Scalar | None = None,
-    high: Scalar | None = None,
-) -> Tensor:
-    attrs = stride, padding, dilation, transposed, output_padding, groups
-    return clamp(convolution(x, weight, bias, *attrs), low, high)
+    return clamp(result if batched else select(result, 0, 0), low, high)
 
 
 @rule("conv1d", "conv2d", "conv1d.padding", "conv2d.padding")
@@ -76,7 +61,8 @@ def conv(
     if isinstance(padding, str):
         require(padding in ("same", "valid"), f"unknown padding {padding!r}")
         kernel = weight.shape[2:]
-        totals = [d * (k - 1) * (padding == "same") for k, d in zip(kernel, per_dim(dilation, 2))]
+        reaches = (d * (k - 1) for k, d in zip(kernel, per_dim(dilation, 2)))
+        totals = [reach if padding == "same" else 0 for reach in reaches]
         # An odd total puts its extra element at the far end.
         x = constant_pad_nd(x, [side for total in totals[::-1] for side in (0, total % 2)])
         padding = [total // 2 for total in totals]

@@ -1,6 +1,5 @@
 """Functions of each element."""
 
-import functools
 import math
 
 import numpy as np
@@ -42,6 +41,11 @@ def _float_test(x: Tensor, *, op: str) -> Tensor:
     return x.op(op) if x.dtype in FLOATS else x.op("ne", x)
 
 
+@rule("max.other", op="maximum")
+@rule("min.other", op="minimum")
+@rule("__and__.Tensor", "__and__.Scalar", op="bitwise_and")
+@rule("__or__.Tensor", "__or__.Scalar", op="bitwise_or")
+@rule("__xor__.Tensor", "__xor__.Scalar", op="bitwise_xor")
 def _promoted(a: Operand, b: Operand, *, op: str) -> Tensor:
     return apply(op, a, b)
 
@@ -59,17 +63,11 @@ for _function, _ops, _overloads in (
     (_promoted, "bitwise_and bitwise_or bitwise_xor remainder", "Tensor Scalar Scalar_Tensor"),
     (_promoted, "floor_divide", "default Scalar"),
     (_promoted, "maximum minimum", "default"),
+    (_promoted, "pow", "Tensor_Tensor Scalar"),
     (_logical, "logical_and logical_or logical_xor", "default"),
 ):
     for _op in _ops.split():
-        _names = (f"{_op}.{overload}" for overload in _overloads.split())
-        rule(*_names)(functools.partial(_function, op=_op))
-for _op in ("max", "min"):
-    rule(f"{_op}.other")(functools.partial(_promoted, op=f"{_op}imum"))
-for _op in ("and", "or", "xor"):
-    rule(f"__{_op}__.Tensor", f"__{_op}__.Scalar")(
-        functools.partial(_promoted, op=f"bitwise_{_op}")
-    )
+        rule(*(f"{_op}.{overload}" for overload in _overloads.split()), op=_op)(_function)
 
 
 @rule("sign", "sgn")
@@ -87,7 +85,9 @@ def bitwise_not(x: Tensor) -> Tensor:
     return logical_not(x) if x.dtype == "bool" else x.op("bitwise_not")
 
 
-def _scaled(op: str, a: Operand, b: Operand, alpha: Operand) -> Tensor:
+@rule("add.Tensor", "add.Scalar", op="add")
+@rule("sub.Tensor", "sub.Scalar", op="sub")
+def _scaled(op: str, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
     dtype = result_type(a, b)
     if isinstance(a, Tensor) and b == 0 and dtype not in FLOATS:
         return a.to(dtype)
@@ -100,16 +100,6 @@ def _scaled(op: str, a: Operand, b: Operand, alpha: Operand) -> Tensor:
         "mul", b if isinstance(b, Tensor) else scalar(owner, b, dtype), alpha, dtype=wide(dtype)
     )
     return apply(op, a, term, dtype=wide(dtype)).to(dtype)
-
-
-@rule("add.Tensor", "add.Scalar")
-def add(a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
-    return _scaled("add", a, b, alpha)
-
-
-@rule("sub.Tensor", "sub.Scalar")
-def sub(a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
-    return _scaled("sub", a, b, alpha)
 
 
 @rule("rsub.Tensor", "rsub.Scalar")
@@ -125,12 +115,10 @@ def div(a: Operand, b: Operand, mode: str | None = None) -> Tensor:
     return apply("floor_divide" if mode == "floor" else "div_trunc", a, b)
 
 
+@rule("fmax", op="maximum")
+@rule("fmin", op="minimum")
 def _ignoring_nan(a: Tensor, b: Tensor, *, op: str) -> Tensor:
     return where(a.op("ne", a), b, where(b.op("ne", b), a, apply(op, a, b)))
-
-
-rule("fmax")(functools.partial(_ignoring_nan, op="maximum"))
-rule("fmin")(functools.partial(_ignoring_nan, op="minimum"))
 
 
 @rule("atan2")
@@ -138,12 +126,8 @@ def atan2(a: Tensor, b: Tensor) -> Tensor:
     return apply("atan2", a, b, dtype=floating(result_type(a, b)))
 
 
-@rule("pow.Tensor_Tensor", "pow.Scalar")
-def power(a: Operand, b: Operand) -> Tensor:
-    return apply("pow", a, b)
-
-
 @rule("pow.Tensor_Scalar")
+@rule("square", exponent=2)
 def power_by_number(x: Tensor, exponent: Operand) -> Tensor:
     """PyTorch takes these short cuts too. They are faster and more exact than a device's pow."""
     dtype = result_type(x, exponent)
@@ -161,6 +145,8 @@ def power_by_number(x: Tensor, exponent: Operand) -> Tensor:
 
 
 @rule("clamp", "clamp.Tensor", "clamp_min", "clamp_min.Tensor")
+@rule("clamp_max", "clamp_max.Tensor", low=None)
+@rule("relu6", low=0, high=6)
 def clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     dtype = result_type(x, *(end for end in (low, high) if end is not None))
     low, high = (end if end is None else checked(end, dtype) for end in (low, high))
@@ -177,22 +163,12 @@ def clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) ->
     return apply("clamp", x, low, high, dtype=dtype)
 
 
-@rule("clamp_max", "clamp_max.Tensor")
-def clamp_max(x: Tensor, high: Operand) -> Tensor:
-    return clamp(x, None, high)
-
-
 @rule("hardtanh")
 def hardtanh(x: Tensor, low: Scalar = -1, high: Scalar = 1) -> Tensor:
     if x.dtype in FLOATS:
         return clamp(x, low, high)
     limits = np.iinfo(x.dtype)
     return clamp(x, int(max(low, limits.min)), int(min(high, limits.max)))
-
-
-@rule("relu6")
-def relu6(x: Tensor) -> Tensor:
-    return clamp(x, 0, 6)
 
 
 @rule("leaky_relu")

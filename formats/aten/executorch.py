@@ -47,13 +47,6 @@ def grid_priors(x: Tensor, stride: int, offset: float) -> Tensor:
     return flatten(stack([expand(columns, plane), expand(unsqueeze(rows, 1), plane)], 2), 0, 1)
 
 
-@exact("et_vk.sdpa.default")
-def sdpa(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None
-) -> Tensor:
-    return attention(q, k, v, mask, scale=scale)
-
-
 @exact("update_cache.default", "llama.update_cache.default")
 def update_cache(value: Tensor, cache: Tensor, start: Size) -> Tensor:
     """Writes into a cache of [batch, position, head, width]. Its own result means nothing."""

@@ -1,6 +1,5 @@
 """Reading and writing at positions that a tensor gives."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,6 +44,8 @@ def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return result if index.rank else reshape(result, ())
 
 
+@rule("scatter.src", "scatter.value", op="scatter")
+@rule("scatter_add", op="scatter_add")
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *, op: str) -> Tensor:
     if 0 in index.sizes:
         return x
@@ -52,10 +53,6 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Operand, *, op: str) ->
         source = full(x.builder, index.sizes, source, x.dtype)
     result = with_rank(x, 1).op(op, with_rank(index, 1), with_rank(source, 1), dim=x.dim(dim))
     return result if x.rank else reshape(result, ())
-
-
-rule("scatter.src", "scatter.value")(functools.partial(_scatter, op="scatter"))
-rule("scatter_add")(functools.partial(_scatter, op="scatter_add"))
 
 
 @rule("index_copy")
@@ -164,12 +161,10 @@ def take(x: Tensor, index: Tensor) -> Tensor:
     return flatten(x).op("index_select", index, dim=0, wrap=True)
 
 
+@rule("tril", keep="le")
+@rule("triu", keep="ge")
 def _triangle(x: Tensor, diagonal: Size = 0, *, keep: str) -> Tensor:
     rows, columns = (positions(x.builder, size) for size in x.sizes[-2:])
     if isinstance(diagonal, int):
         diagonal = max(-MAX_NUMEL, min(diagonal, MAX_NUMEL))
     return columns.op(keep, unsqueeze(rows.op("add", diagonal), 1)).op("where", x, 0)
-
-
-rule("tril")(functools.partial(_triangle, keep="le"))
-rule("triu")(functools.partial(_triangle, keep="ge"))

@@ -3,45 +3,36 @@
 import math
 
 from texeltwin.formats.aten.elementwise import refuse_training, where
-from texeltwin.formats.aten.movement import (
-    repeat_interleave,
-    select,
-    transpose,
-    unsqueeze,
-)
+from texeltwin.formats.aten.movement import repeat_interleave, select, transpose, unsqueeze
 from texeltwin.formats.aten.promotion import apply, convert
-from texeltwin.formats.aten.registry import rule
+from texeltwin.formats.aten.registry import exact, rule
 from texeltwin.formats.builder import Size, Symbol, Tensor, positions, scalar
 from texeltwin.reference.dtypes import FLOATS, Scalar
 
 
-def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, alpha: Scalar = 1) -> Tensor:
+@rule("matmul", "mm", "bmm", "mv", "dot", bias=None, alpha=1)
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, alpha: Scalar = 1) -> Tensor:
     """alpha * a @ b + bias, where a vector counts as one row of a or one column of b."""
     if b.rank == 1:
-        return select(_product(a, unsqueeze(b, 1), bias and unsqueeze(bias, -1), alpha), -1, 0)
+        return select(matmul(a, unsqueeze(b, 1), bias and unsqueeze(bias, -1), alpha), -1, 0)
     if a.rank == 1:
-        return select(_product(unsqueeze(a, 0), b, bias, alpha), -2, 0)
+        return select(matmul(unsqueeze(a, 0), b, bias, alpha), -2, 0)
     if alpha != 1 and a.dtype not in FLOATS:
         a, alpha = a.op("mul", convert(alpha, a.dtype)), 1
     return a.op("matmul", b, bias, alpha=alpha)
 
 
-@rule("matmul", "mm", "bmm", "mv", "dot")
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return _product(a, b)
-
-
 @rule("linear")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _product(x, transpose(weight), bias)
+    return matmul(x, transpose(weight), bias)
 
 
 @rule("addmm", "baddbmm", "addmv")
 def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     if beta == 0:  # PyTorch then ignores the bias, even if it holds NaN.
-        return _product(a, b, None, alpha)
+        return matmul(a, b, None, alpha)
     scaled = bias if beta == 1 else apply("mul", bias, beta, dtype=bias.dtype)
-    return _product(a, b, scaled, alpha)
+    return matmul(a, b, scaled, alpha)
 
 
 def causal_mask(q: Tensor, k: Tensor, start: Size = 0) -> Tensor:
@@ -52,6 +43,7 @@ def causal_mask(q: Tensor, k: Tensor, start: Size = 0) -> Tensor:
 
 
 @rule("scaled_dot_product_attention")
+@exact("et_vk.sdpa.default", dropout=0.0, causal=False, grouped=False)
 def attention(
     q: Tensor,
     k: Tensor,

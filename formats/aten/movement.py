@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from texeltwin.formats.aten.promotion import checked, promote
 from texeltwin.formats.aten.registry import Ints, Sizes, exact, rule
 from texeltwin.formats.builder import Operand, Size, Symbol, Tensor, upper_bound
+from texeltwin.reference.dtypes import Scalar
 from texeltwin.reference.errors import require
 
 # An end this far out means "to the end", and would overflow a shader's integers.
@@ -55,19 +56,14 @@ def reshape_as(x: Tensor, other: Tensor) -> Tensor:
 @rule("flatten.using_ints")
 def flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
     sizes, start, end = x.sizes, x.dim(start), x.dim(end) + 1
-    return reshape(x, [*sizes[:start], product(sizes[start:end]), *sizes[end:]])
-
-
-def product(sizes: Sizes) -> Size:
-    result: Size = math.prod(sizes)
-    return result
+    return reshape(x, [*sizes[:start], math.prod(sizes[start:end]), *sizes[end:]])
 
 
 @rule("unflatten.int")
 def unflatten(x: Tensor, dim: int, parts: Sizes) -> Tensor:
     sizes, dim = x.sizes, x.dim(dim)
     if -1 in parts:
-        rest = sizes[dim] // product([part for part in parts if part != -1])
+        rest = sizes[dim] // math.prod([part for part in parts if part != -1])
         parts = [rest if part == -1 else part for part in parts]
     return reshape(x, [*sizes[:dim], *parts, *sizes[dim + 1 :]])
 
@@ -109,8 +105,9 @@ def select(x: Tensor, dim: int, index: Size) -> Tensor:
     return x.op("select", dim=x.dim(dim), index=index)
 
 
-@rule("squeeze", "squeeze.dims")
+@rule("squeeze", "squeeze.dim", "squeeze.dims")
 def squeeze(x: Tensor, dims: Ints | None = None) -> Tensor:
+    dims = [dims] if isinstance(dims, int) else dims
     chosen = range(x.rank) if dims is None else {x.dim(dim) for dim in dims}
     for dim in sorted(chosen, reverse=True):
         is_one = x.shape[dim : dim + 1] == (1,)
@@ -120,11 +117,6 @@ def squeeze(x: Tensor, dims: Ints | None = None) -> Tensor:
         if is_one:
             x = select(x, dim, 0)
     return x
-
-
-@rule("squeeze.dim")
-def squeeze_dim(x: Tensor, dim: int) -> Tensor:
-    return squeeze(x, [dim])
 
 
 @rule("expand", "broadcast_to")
@@ -275,7 +267,7 @@ def repeat_interleave(x: Tensor, count: Size, dim: int | None = None) -> Tensor:
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = x.sizes
     channels //= factor * factor
-    blocks = reshape(x, [product(batch) * channels, factor, factor, height, width])
+    blocks = reshape(x, [math.prod(batch) * channels, factor, factor, height, width])
     shape = [*batch, channels, height * factor, width * factor]
     return reshape(permute(blocks, (0, 3, 1, 4, 2)), shape)
 
@@ -284,7 +276,7 @@ def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = x.sizes
     height, width = height // factor, width // factor
-    blocks = reshape(x, [product(batch) * channels, height, factor, width, factor])
+    blocks = reshape(x, [math.prod(batch) * channels, height, factor, width, factor])
     shape = [*batch, channels * (factor * factor), height, width]
     return reshape(permute(blocks, (0, 2, 4, 1, 3)), shape)
 
@@ -296,6 +288,39 @@ def constant_pad_nd(x: Tensor, pad: Sizes, value: Operand = 0) -> Tensor:
     amounts = [*pad, *[0] * (2 * x.rank - len(pad))]
     fill = checked(value, x.dtype)
     return x.op("constant_pad_nd", fill, before=amounts[-2::-2], after=amounts[::-2])
+
+
+def _edges(x: Tensor, dim: int, before: Size, after: Size, mode: str) -> tuple[Tensor, Tensor]:
+    """The padding that goes before and after `x`, for amounts that are not negative."""
+    size = x.size(dim)
+    if mode == "replicate":
+        first, last = sliced(x, dim, 0, 1), sliced(x, dim, -1)
+        rest: list[Size] = [-1] * (-dim - 1)
+        lead = [-1] * (x.rank + dim)
+        return expand(first, [*lead, before, *rest]), expand(last, [*lead, after, *rest])
+    most = x.shape[dim] - (mode == "reflect")
+    require(max(map(upper_bound, (before, after))) <= most, f"{mode} padding is over {most}")
+    if mode == "circular":
+        return sliced(x, dim, size - before), sliced(x, dim, 0, after)
+    ends = sliced(x, dim, 1, before + 1), sliced(x, dim, size - after - 1, -1)
+    return flip(ends[0], [dim]), flip(ends[1], [dim])
+
+
+@rule("pad")
+@rule("reflection_pad1d", "reflection_pad2d", "reflection_pad3d", mode="reflect")
+@rule("replication_pad1d", "replication_pad2d", "replication_pad3d", mode="replicate")
+def pad(x: Tensor, amounts: Sizes, mode: str = "constant", value: Scalar = 0) -> Tensor:
+    if mode == "constant":
+        return constant_pad_nd(x, amounts, value)
+    require(mode in ("reflect", "replicate", "circular"), f"unknown mode {mode!r}")
+    crop = [x.builder.integer("sym_min", n, 0) for n in amounts]
+    # A circular pad wraps what is left after cropping. The others mirror the whole.
+    x = constant_pad_nd(x, crop) if mode == "circular" else x
+    added = [n - cropped for n, cropped in zip(amounts, crop)]
+    for dim, (before, after) in enumerate(zip(added[::2], added[1::2]), 1):
+        start, end = _edges(x, -dim, before, after, mode)
+        x = cat([*([start] if before else []), x, *([end] if after else [])], -dim)
+    return x if mode == "circular" else constant_pad_nd(x, crop)
 
 
 @rule("diagonal")

@@ -1,7 +1,5 @@
 """Softmax and the norms."""
 
-import functools
-
 import numpy as np
 
 from texeltwin.formats.aten.creation import full
@@ -12,28 +10,24 @@ from texeltwin.formats.aten.registry import Ints, Sizes, exact, first_result, ru
 from texeltwin.formats.builder import Size, Tensor
 
 
+@rule("softmax.int", op="softmax")
+@rule("log_softmax.int", op="log_softmax")
 def _softmax(x: Tensor, dim: int, dtype: str | None = None, *, op: str) -> Tensor:
     return along(op, x.to(dtype), dim)
 
 
+@rule("_softmax", op="softmax")
+@rule("_log_softmax", op="log_softmax")
 def _softmax_kernel(x: Tensor, dim: int, half_to_float: bool = False, *, op: str) -> Tensor:
     return _softmax(x, dim, "float32" if half_to_float else None, op=op)
-
-
-for _op in ("softmax", "log_softmax"):
-    rule(f"{_op}.int")(functools.partial(_softmax, op=_op))
-    rule(f"_{_op}")(functools.partial(_softmax_kernel, op=_op))
 
 
 def _norm(op: str, x: Tensor, *vectors: Tensor | None, **attrs: object) -> Tensor:
     """An fp16 input may come with fp32 parameters."""
     mixed = any(vector and vector.dtype != x.dtype for vector in vectors)
     dtype = "float32" if mixed else x.dtype
-    return (
-        x.to(dtype)
-        .op(op, *(vector and vector.to(dtype) for vector in vectors), **attrs)
-        .to(x.dtype)
-    )
+    operands = (operand and operand.to(dtype) for operand in (x, *vectors))
+    return x.builder.op(op, *operands, **attrs).to(x.dtype)
 
 
 def _statistics(x: Tensor, dims: Ints, eps: float, keepdim: bool) -> list[Tensor]:
@@ -108,41 +102,10 @@ def native_group_norm(
     return [group_norm(x, groups, weight, bias, eps), *statistics]
 
 
-@rule("_native_batch_norm_legit_no_training")
-def batch_norm_no_training(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    centre: Tensor,
-    variance: Tensor,
-    _momentum: float,
-    eps: float,
-) -> list[Tensor]:
-    weight = weight or full(x.builder, centre.sizes, 1.0, centre.dtype)
-    bias = bias or full(x.builder, centre.sizes, 0.0, centre.dtype)
-    unused = full(x.builder, (0,), 0.0, centre.dtype)
-    if 0 in x.sizes:
-        return [x, unused, unused]
-    return [_norm("batch_norm", x, weight, bias, centre, variance, eps=eps), unused, unused]
-
-
-@rule("_native_batch_norm_legit.no_stats")
-def batch_norm_no_stats(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    _training: bool,
-    momentum: float,
-    eps: float,
-) -> list[Tensor]:
-    """Without running statistics, even a module in eval mode uses those of the batch."""
-    dims, exact_x = [0, *range(2, x.rank)], x.to("float32")
-    centre, variance = mean(exact_x, dims), var(exact_x, dims, 0)
-    result = batch_norm_no_training(x, weight, bias, centre, variance, momentum, eps)[0]
-    return [result, *_statistics(x, dims, eps, keepdim=False)]
-
-
-@rule("native_batch_norm", "_native_batch_norm_legit_functional")
+@rule("native_batch_norm")
+@rule("_native_batch_norm_legit_no_training", training=False)
+@rule("_native_batch_norm_legit.no_stats", centre=None, variance=None)
+@rule("_native_batch_norm_legit_functional", functional=True)
 def native_batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -152,13 +115,22 @@ def native_batch_norm(
     training: bool,
     momentum: float,
     eps: float,
+    *,
+    functional: bool = False,
 ) -> list[Tensor]:
     if centre is None or variance is None:
-        return batch_norm_no_stats(x, weight, bias, training, momentum, eps)
+        # Without running statistics, even a module in eval mode uses those of the batch.
+        dims, exact_x = [0, *range(2, x.rank)], x.to("float32")
+        centre, variance = mean(exact_x, dims), var(exact_x, dims, 0)
+        result = native_batch_norm(x, weight, bias, centre, variance, False, momentum, eps)[0]
+        return [result, *_statistics(x, dims, eps, keepdim=False)]
     refuse_training(training)
-    results = batch_norm_no_training(x, weight, bias, centre, variance, momentum, eps)
-    # Only the functional form has the last two, which are the running statistics afterwards.
-    return [*results, centre, variance]
+    weight = weight or full(x.builder, centre.sizes, 1.0, centre.dtype)
+    bias = bias or full(x.builder, centre.sizes, 0.0, centre.dtype)
+    unused = full(x.builder, (0,), 0.0, centre.dtype)
+    result = x if 0 in x.sizes else _norm("batch_norm", x, weight, bias, centre, variance, eps=eps)
+    # The functional form also gives the running statistics afterwards.
+    return [result, unused, unused, *([centre, variance] if functional else [])]
 
 
 batch_norm = rule("batch_norm")(first_result(native_batch_norm))

@@ -1,4 +1,8 @@
-"""Pooling in two dims."""
+"""Pooling in one or two dims."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +52,27 @@ def avg_pool2d(
 ) -> Tensor:
     window = _window(kernel, stride, padding, ceil_mode)
     return x.op("avg_pool2d", **window, count_include_pad=count_include_pad, divisor=divisor)
+
+
+def _in_one_dim(pool2d: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The rule for a pooling's 1-D form, which pools an image of height 1."""
+
+    @functools.wraps(pool2d)
+    def pool1d(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, **rest: Any) -> Tensor:
+        window = [1, *kernel], [1, *(stride or kernel)], [0, *padding]
+        rest = {name: [1, *value] if name == "dilation" else value for name, value in rest.items()}
+        return select(pool2d(unsqueeze(x, -2), *window, **rest), -2, 0)
+
+    return pool1d
+
+
+rule("max_pool1d")(_in_one_dim(max_pool2d))
+rule("avg_pool1d")(_in_one_dim(avg_pool2d))
+
+
+@rule("adaptive_avg_pool1d")
+def adaptive_avg_pool1d(x: Tensor, size: Sizes) -> Tensor:
+    return select(adaptive_avg_pool2d(unsqueeze(x, -2), [1, *size]), -2, 0)
 
 
 @rule("adaptive_avg_pool2d", "_adaptive_avg_pool2d")

@@ -1,7 +1,6 @@
 """Python's own operators and functions on sizes, which an exported program keeps as calls."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 from texeltwin.formats.aten.promotion import as_tensor, default_dtype
@@ -11,49 +10,38 @@ from texeltwin.reference.errors import UnsupportedError
 from texeltwin.reference.formula import FUNCTIONS
 from texeltwin.reference.ops import INTEGER_OPS
 
-
-@dataclass(frozen=True)
-class _Function:
-    # With {0}, {1} and so on for the operands.
-    text: str
-    # What it is on the result of `.item()`, which stays on the device as a tensor.
-    on_tensors: str = ""
-
-
-def _infix(symbol: str, on_tensors: str = "") -> _Function:
-    return _Function(f"{{0}} {symbol} {{1}}", on_tensors)
-
-
+# By name: the formula, with {0}, {1} and so on for the operands, and the ATen op, if any, that does
+# the same to the result of `.item()`, which stays on the device as a tensor.
 _FUNCTIONS = {
-    "add": _infix("+", "add.Tensor"),
-    "sub": _infix("-", "sub.Tensor"),
-    "mul": _infix("*", "mul.Tensor"),
-    "truediv": _infix("/", "div.Tensor"),
-    "floordiv": _infix("//"),
-    "mod": _infix("%"),
-    "pow": _infix("**", "pow.Tensor_Tensor"),
-    "lshift": _infix("<<"),
-    "rshift": _infix(">>"),
-    "and_": _infix("&", "bitwise_and.Tensor"),
-    "or_": _infix("|", "bitwise_or.Tensor"),
-    "xor": _infix("^", "bitwise_xor.Tensor"),
+    "add": ("{0} + {1}", "add.Tensor"),
+    "sub": ("{0} - {1}", "sub.Tensor"),
+    "mul": ("{0} * {1}", "mul.Tensor"),
+    "truediv": ("{0} / {1}", "div.Tensor"),
+    "floordiv": ("{0} // {1}", ""),
+    "mod": ("{0} % {1}", ""),
+    "pow": ("{0} ** {1}", "pow.Tensor_Tensor"),
+    "lshift": ("{0} << {1}", ""),
+    "rshift": ("{0} >> {1}", ""),
+    "and_": ("{0} & {1}", "bitwise_and.Tensor"),
+    "or_": ("{0} | {1}", "bitwise_or.Tensor"),
+    "xor": ("{0} ^ {1}", "bitwise_xor.Tensor"),
+    "eq": ("{0} == {1}", "eq.Tensor"),
+    "ne": ("{0} != {1}", "ne.Tensor"),
+    "lt": ("{0} < {1}", "lt.Tensor"),
+    "le": ("{0} <= {1}", "le.Tensor"),
+    "gt": ("{0} > {1}", "gt.Tensor"),
+    "ge": ("{0} >= {1}", "ge.Tensor"),
     **{
-        name: _infix(symbol, f"{name}.Tensor")
-        for name, symbol in zip(
-            ("eq", "ne", "lt", "le", "gt", "ge"), ("==", "!=", "<", "<=", ">", ">=")
-        )
-    },
-    **{
-        f"{prefix}{name}": _Function(f"{name}({{all}})", "sqrt.default" if name == "sqrt" else "")
+        f"{prefix}{name}": (f"{name}({{all}})", "sqrt.default" if name == "sqrt" else "")
         for name in FUNCTIONS
         for prefix in ("", "sym_", "_sym_")
     },
-    "neg": _Function("-{0}", "neg.default"),
-    "pos": _Function("{0}", "alias.default"),
-    "sym_float": _Function("float({0})", "_to_copy.default"),
-    "sym_int": _Function("trunc({0})"),
-    "sym_not": _Function("not {0}", "logical_not.default"),
-    "sym_ite": _Function("{1} if {0} else {2}"),
+    "neg": ("-{0}", "neg.default"),
+    "pos": ("{0}", "alias.default"),
+    "sym_float": ("float({0})", "_to_copy.default"),
+    "sym_int": ("trunc({0})", ""),
+    "sym_not": ("not {0}", "logical_not.default"),
+    "sym_ite": ("{1} if {0} else {2}", ""),
 }
 
 
@@ -62,7 +50,8 @@ def _is_float(x: Any) -> bool:
 
 
 def _on_tensors(b: Builder, name: str, operands: list[Any]) -> Any:
-    if not (op := _FUNCTIONS[name].on_tensors):
+    _, op = _FUNCTIONS[name]
+    if not op:
         raise UnsupportedError("an operand depends on data that the graph computes")
     if name == "sym_float":
         return operands[0].to("float32")
@@ -76,18 +65,18 @@ def _apply(b: Builder, x: Any, y: Any = None, z: Any = None, *, name: str) -> An
         return _on_tensors(b, name, operands)
     op = f"sym_{name.removeprefix('sym_')}"
     # ExecuTorch stores 1 and 1.0 as one value. Export calls sym_float before it mixes the two.
-    wholes = whole(operands) if any(isinstance(x, Symbol) for x in operands) else operands
+    wholes = [*map(whole, operands)] if any(isinstance(x, Symbol) for x in operands) else operands
     if op in INTEGER_OPS and all(isinstance(operand, int | Symbol) for operand in wholes):
         return b.integer(op, *wholes)
-    texts = list(map(spelled, operands))
-    text = _FUNCTIONS[name].text.format(*texts, all=", ".join(texts))
+    (template, _), texts = _FUNCTIONS[name], list(map(spelled, operands))
+    text = template.format(*texts, all=", ".join(texts))
     # Otherwise its type could differ from run to run.
     picks_float = op in ("sym_max", "sym_min", "sym_ite") and any(map(_is_float, operands))
     return b.formula(f"float({text})" if picks_float else text)
 
 
 for _name in _FUNCTIONS:
-    exact(_name, takes_formulas=True)(functools.partial(_apply, name=_name))
+    exact(_name, takes_formulas=True, name=_name)(_apply)
 
 
 @exact("sym_sum", takes_formulas=True)

@@ -1,7 +1,5 @@
 """Sums, extremes and their positions."""
 
-import functools
-
 from texeltwin.formats.aten.movement import flatten, reshape, unsqueeze
 from texeltwin.formats.aten.promotion import wide
 from texeltwin.formats.aten.registry import Ints, rule
@@ -28,15 +26,11 @@ def _summable(x: Tensor, dtype: str | None) -> Tensor:
 
 
 @rule("sum.dim_IntList")
+@rule("sum", dims=None, keepdim=False)
 def total(
     x: Tensor, dims: Ints | None = None, keepdim: bool = False, dtype: str | None = None
 ) -> Tensor:
     return _summable(x, dtype).op("sum", dims=_dims(x, dims), keepdim=keepdim).to(dtype)
-
-
-@rule("sum")
-def total_of_all(x: Tensor, dtype: str | None = None) -> Tensor:
-    return total(x, dtype=dtype)
 
 
 @rule("cumsum")
@@ -45,43 +39,27 @@ def cumsum(x: Tensor, dim: int, dtype: str | None = None) -> Tensor:
 
 
 @rule("mean.dim")
+@rule("mean", dims=None, keepdim=False)
 def mean(
     x: Tensor, dims: Ints | None = None, keepdim: bool = False, dtype: str | None = None
 ) -> Tensor:
     return x.to(dtype).op("mean", dims=_dims(x, dims), keepdim=keepdim)
 
 
-@rule("mean")
-def mean_of_all(x: Tensor, dtype: str | None = None) -> Tensor:
-    return mean(x, dtype=dtype)
-
-
-@rule("var.correction")
+@rule("var.correction", "var.dim")
 def var(
     x: Tensor, dims: Ints | None = None, correction: Scalar = 1, keepdim: bool = False
 ) -> Tensor:
+    """The `dim` overloads have `unbiased` in place of the correction, where True stands for 1."""
+    correction = int(correction) if isinstance(correction, bool) else correction
     return x.op("var", dims=_dims(x, dims), keepdim=keepdim, correction=correction)
 
 
-@rule("var.dim")
-def var_unbiased(
-    x: Tensor, dims: Ints | None = None, unbiased: bool = True, keepdim: bool = False
-) -> Tensor:
-    return var(x, dims, int(unbiased), keepdim)
-
-
-@rule("std.correction")
+@rule("std.correction", "std.dim")
 def std(
     x: Tensor, dims: Ints | None = None, correction: Scalar = 1, keepdim: bool = False
 ) -> Tensor:
     return var(x.to(wide(x.dtype)), dims, correction, keepdim).op("sqrt").to(x.dtype)
-
-
-@rule("std.dim")
-def std_unbiased(
-    x: Tensor, dims: Ints | None = None, unbiased: bool = True, keepdim: bool = False
-) -> Tensor:
-    return std(x, dims, int(unbiased), keepdim)
 
 
 @rule("var_mean.correction")
@@ -91,25 +69,25 @@ def var_mean(
     return [var(x, dims, correction, keepdim), mean(x, dims, keepdim)]
 
 
+@rule("max", "amax", op="amax")
+@rule("min", "amin", op="amin")
 def extreme(x: Tensor, dims: Ints | None = None, keepdim: bool = False, *, op: str) -> Tensor:
     return x.op(op, dims=_dims(x, dims), keepdim=keepdim)
 
 
+@rule("argmax", op="argmax")
+@rule("argmin", op="argmin")
 def position(x: Tensor, dim: int | None = None, keepdim: bool = False, *, op: str) -> Tensor:
     x = x.to("uint8") if x.dtype == "bool" else x
     if dim is not None:
         return along(op, x, dim, keepdim=keepdim)
-    return reshape(along(op, flatten(x), 0, keepdim=False), [1] * x.rank * keepdim)
+    return reshape(along(op, flatten(x), 0, keepdim=False), [1] * x.rank if keepdim else [])
 
 
+@rule("max.dim", op="max")
+@rule("min.dim", op="min")
 def _with_position(x: Tensor, dim: int, keepdim: bool = False, *, op: str) -> list[Tensor]:
     return [extreme(x, [dim], keepdim, op=f"a{op}"), position(x, dim, keepdim, op=f"arg{op}")]
-
-
-for _op in ("max", "min"):
-    rule(_op, f"a{_op}")(functools.partial(extreme, op=f"a{_op}"))
-    rule(f"arg{_op}")(functools.partial(position, op=f"arg{_op}"))
-    rule(f"{_op}.dim")(functools.partial(_with_position, op=_op))
 
 
 def _count_true(x: Tensor, dims: Ints | None, keepdim: bool) -> Tensor:

@@ -1,16 +1,17 @@
 """The rules by name, and how a call reaches one.
 
 A rule takes its op's arguments by position, in the order of the functional schema. It may leave
-out trailing ones that do not change the answer, such as the device and the memory format.
+out trailing ones that do not change the answer, such as the device and the memory format. An op
+that is a special case of another shares its rule, with some parameters fixed by name.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
-from texeltwin.formats.builder import Builder, Formula, Operand, Size, Tensor
+from texeltwin.formats.builder import Builder, Formula, Operand, Size, Tensor, map_nested
 from texeltwin.formats.spans import marked
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error, UnsupportedError
@@ -25,31 +26,34 @@ _WHOLE = [kind for base in (int, Size, Ints, Sizes) for kind in (base, base | No
 @dataclass(frozen=True)
 class Rule:
     function: Callable[..., Any]
-    # Any other rule gets a Formula as an operand of the graph.
-    takes_formulas: bool = False
+    # Arguments of the function that the op itself does not have.
+    fixed: Mapping[str, Any]
+    # If this is false, each Formula argument is first turned into an operand of the graph.
+    takes_formulas: bool
 
     @functools.cached_property
     def parameters(self) -> list[inspect.Parameter]:
         every = inspect.signature(self.function).parameters.values()
-        return [p for p in every if p.kind is p.POSITIONAL_OR_KEYWORD]
+        return [p for p in every if p.kind is p.POSITIONAL_OR_KEYWORD and p.name not in self.fixed]
 
 
 RULES: dict[str, Rule] = {}
 
 
-def exact(*names: str, takes_formulas: bool = False) -> Callable[[F], F]:
-    """Register a rule. If its first parameter is a Builder, it is given the one in use."""
+def exact(*names: str, takes_formulas: bool = False, **fixed: Any) -> Callable[[F], F]:
+    """Register a rule under full op names. A first parameter of type Builder is filled in."""
 
     def register(function: F) -> F:
-        RULES.update(dict.fromkeys(names, Rule(function, takes_formulas)))
+        RULES.update(dict.fromkeys(names, Rule(function, fixed, takes_formulas)))
         return function
 
     return register
 
 
-def rule(*names: str) -> Callable[[F], F]:
+def rule(*names: str, **fixed: Any) -> Callable[[F], F]:
     """Register a rule for ATen ops: "relu" is short for "aten.relu.default"."""
-    return exact(*(f"aten.{name}" if "." in name else f"aten.{name}.default" for name in names))
+    full = (f"aten.{name}" if "." in name else f"aten.{name}.default" for name in names)
+    return exact(*full, **fixed)
 
 
 def first_result(function: Callable[P, list[Tensor]]) -> Callable[P, Tensor]:
@@ -67,18 +71,9 @@ def find(name: str) -> Rule | None:
     return RULES.get(name) or RULES.get(name.replace("_copy.", "."))
 
 
-def whole(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [whole(item) for item in value]
-    return (
-        int(value) if isinstance(value, float) and value % 1 == 0 and abs(value) <= 2**63 else value
-    )
-
-
-def _latest(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_latest(item) for item in value]
-    return value.builder.latest(value) if isinstance(value, Tensor) else value
+def whole(x: Any) -> Any:
+    """A float with no fraction as an int. Anything else stays as it is."""
+    return int(x) if isinstance(x, float) and x % 1 == 0 and abs(x) <= 2**63 else x
 
 
 def _argument(parameter: inspect.Parameter, value: Any, dtype: str | None) -> Any:
@@ -91,7 +86,7 @@ def _argument(parameter: inspect.Parameter, value: Any, dtype: str | None) -> An
         raise UnsupportedError(f"its {parameter.name} depends on data that the graph computes")
     # A file may store equal numbers once, whatever their types.
     if parameter.annotation in _WHOLE or dtype not in (None, *FLOATS):
-        return whole(value)
+        return map_nested(whole, value)
     if dtype in FLOATS and type(value) is int and parameter.annotation in (Operand, Operand | None):
         return float(value)
     return bool(value) if parameter.annotation is bool else value
@@ -107,7 +102,8 @@ def call(b: Builder, name: str, arguments: Sequence[Any], dtype: str | None = No
     found = find(name)
     if found is None:
         raise UnsupportedError(name)
-    return marked(b, name, arguments, lambda: _call(b, name, found, _latest(arguments), dtype))
+    latest = map_nested(b.latest, arguments)
+    return marked(b, name, arguments, lambda: _call(b, name, found, latest, dtype))
 
 
 def _call(b: Builder, name: str, found: Rule, arguments: list[Any], dtype: str | None) -> Any:
@@ -119,7 +115,8 @@ def _call(b: Builder, name: str, found: Rule, arguments: list[Any], dtype: str |
         raise Error(f"{name}: {len(arguments)} arguments are too few")
     given += [None] * (len(parameters) - len(given))
     try:
-        result = found.function(*(_argument(p, x, dtype) for p, x in zip(parameters, given)))
+        named = {p.name: _argument(p, x, dtype) for p, x in zip(parameters, given)}
+        result = found.function(**named, **found.fixed)
     except Error as error:
         raise type(error)(f"{name}: {error}") from None
     return result.to(dtype) if isinstance(result, Tensor) else result

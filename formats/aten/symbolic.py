@@ -2,7 +2,7 @@
 
 import math
 
-from texeltwin.formats.aten.movement import product, reshape, select
+from texeltwin.formats.aten.movement import reshape, select
 from texeltwin.formats.aten.promotion import wide
 from texeltwin.formats.aten.registry import exact, rule
 from texeltwin.formats.builder import Operand, Size, Tensor
@@ -20,7 +20,7 @@ def size(x: Tensor, dim: int) -> Size:
 
 @rule("sym_numel")
 def numel(x: Tensor) -> Size:
-    return product(x.sizes)
+    return math.prod(x.sizes)
 
 
 def scaled(size: Size, factor: float) -> Size:

@@ -1,6 +1,8 @@
 """The steps, besides ATen's own ops, that a write in place becomes (formats/torch/writes.py)."""
 
-from texeltwin.formats.aten.movement import diagonal, flatten, product, reshape_as
+import math
+
+from texeltwin.formats.aten.movement import diagonal, flatten, reshape_as
 from texeltwin.formats.aten.registry import exact, rule
 from texeltwin.formats.builder import Tensor, positions
 
@@ -12,7 +14,7 @@ def stored_like(x: Tensor, target: Tensor) -> Tensor:
 
 @exact("element_numbers")
 def element_numbers(x: Tensor) -> Tensor:
-    return reshape_as(positions(x.builder, product(x.sizes)), x)
+    return reshape_as(positions(x.builder, math.prod(x.sizes)), x)
 
 
 @exact("put_elements")

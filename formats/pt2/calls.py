@@ -34,6 +34,7 @@ _KEYWORDS = {
     "enable_gqa": "grouped",
     "is_causal": "causal",
     "rounding_mode": "mode",
+    "unbiased": "correction",
 }
 _IRRELEVANT = {
     *("copy", "device", "implicit", "layout", "memory_format", "non_blocking", "output_size"),

@@ -39,6 +39,4 @@ def read_archive(path: Path, method: str | None) -> Graph:
             require(file.read(f"{root}byteorder") == b"little", "it is not little-endian")
         archive = Archive(file, root, choose_method([m[2] for m in models], method, "model"))
         guards, graph = archive.guards(), _graph(archive)
-    graph = replace(graph, guards=tuple(dict.fromkeys([*guards, *graph.guards])))
-    graph.bounds  # noqa: B018  Validates it.
-    return graph
+    return replace(graph, guards=tuple(dict.fromkeys([*guards, *graph.guards]))).validated()

@@ -23,7 +23,7 @@ def full(fill: Array, *, shape: Shape, dtype: str) -> Array:
     return np.full(shape, fill)
 
 
-declare("full", DTYPES, _full_shape, full, _full_bound, saturates=True)
+declare("full", DTYPES, _full_shape, full, _full_bound, saturates=True, fills=True)
 
 
 def _arange_shape(*, start: float, end: float, step: float, dtype: str) -> Meta:

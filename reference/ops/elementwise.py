@@ -336,7 +336,8 @@ def _where_bound(_: Array, condition: Estimate, a: Estimate, b: Estimate) -> Arr
     return unjudged_where(condition.error > 0, np.where(condition.value, a.error, b.error))
 
 
-declare("where", DTYPES, _where_shape, np.where, _where_bound, typed_by_result=True, saturates=True)
+_WHERE_FACTS = {"typed_by_result": True, "saturates": True, "fills": True}
+declare("where", DTYPES, _where_shape, np.where, _where_bound, **_WHERE_FACTS)
 
 
 def cast(x: Array, *, dtype: str) -> Array:

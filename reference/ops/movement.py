@@ -10,7 +10,7 @@ from texeltwin.reference.errors import Error, require
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.op import Meta, broadcast, check_dims, common_dtype, declare, with_size
 
-declare("clone", DTYPES, lambda x: x, lambda x: x)
+declare("clone", DTYPES, lambda x: x, lambda x: x, folds=False)
 
 
 def _reshape_shape(x: Meta, *, shape: Shape) -> Meta:
@@ -51,7 +51,9 @@ def _select_shape(x: Meta, *, dim: int, index: int) -> Meta:
     return Meta(with_size(x.shape, dim), x.dtype)
 
 
-declare("select", DTYPES, _select_shape, lambda x, *, dim, index: x[along(dim, index)])
+declare(
+    "select", DTYPES, _select_shape, lambda x, *, dim, index: x[along(dim, index)], selects=True
+)
 
 
 def along(dim: int, index: int | slice) -> tuple[int | slice, ...]:
@@ -165,4 +167,4 @@ def _pad_bound(_: Array, x: Estimate, fill: Estimate, *, before: Shape, after: S
     return pad(x.error, fill.error, before=before, after=after)
 
 
-declare("constant_pad_nd", DTYPES, _pad_shape, pad, _pad_bound, saturates=True)
+declare("constant_pad_nd", DTYPES, _pad_shape, pad, _pad_bound, saturates=True, fills=True)

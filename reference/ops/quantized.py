@@ -55,4 +55,5 @@ def _bound(
     return error_of(fp32("mul", levels, spread(scales)), result)
 
 
-declare("dequantize", FLOATS, _shape, dequantize, _bound, typed_by_result=True)
+# Quantized weights must reach the device as they are, so they are never folded.
+declare("dequantize", FLOATS, _shape, dequantize, _bound, typed_by_result=True, folds=False)
