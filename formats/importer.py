@@ -29,7 +29,7 @@ Declared = Meta | None
 # A declared size that varies, and whose bound the file does not give.
 UNKNOWN = -1
 # float32 stands for these. Each is given with the type that its bits are read as.
-_REPLACED = {"float64": "float64", "bfloat16": "uint16"}
+REPLACED = {"float64": "float64", "bfloat16": "uint16"}
 
 
 def pick(items: Sequence[T], index: int, what: str) -> T:
@@ -53,13 +53,8 @@ def argument_names(rule: Rule) -> list[str]:
     return [p.name for p in rule.parameters if p.annotation is not Builder]
 
 
-def _as_output(x: Formula) -> Tensor:
-    return as_tensor(x.builder, x.operand(), default_dtype(x.bound))
-
-
 class _TooSmallError(Exception):
-    def __init__(self, missing: int) -> None:
-        self.missing = missing
+    """A tensor falls short of its declared bound. The argument is by how many elements."""
 
 
 class Importer:
@@ -79,7 +74,7 @@ class Importer:
         self.unsupported.setdefault(what, self.builder.origin)
 
     def dtype(self, stored: str) -> str:
-        if stored not in (*DTYPES, *_REPLACED):
+        if stored not in (*DTYPES, *REPLACED):
             self.lacks(f"tensors of {stored}")
         return stored if stored in DTYPES else "float32"
 
@@ -103,9 +98,9 @@ class Importer:
 
     def array(self, data: bytes | memoryview, meta: Meta) -> Array:
         """A view of the start of `data`, unless it has to be converted."""
-        if self.dtype(meta.dtype) != meta.dtype and meta.dtype not in _REPLACED:
+        if self.dtype(meta.dtype) != meta.dtype and meta.dtype not in REPLACED:
             return self.zeros(meta)
-        stored = np.dtype(_REPLACED.get(meta.dtype, meta.dtype))
+        stored = np.dtype(REPLACED.get(meta.dtype, meta.dtype))
         count = math.prod(self._checked(meta).shape)
         if count * stored.itemsize > len(data):
             raise Error(f"a {meta.dtype} constant of shape {meta.shape} has {len(data)} bytes")
@@ -175,7 +170,7 @@ class Importer:
             if missing and self._reads_data and self._example is None:
                 raise _TooSmallError(missing)
         # Python's floats are stored as float64 constants, which alone need no choice of precision.
-        if meta.dtype in _REPLACED and x.data is None:
+        if meta.dtype in REPLACED and x.data is None:
             self._replaced.add(meta.dtype)
         return x.to(self.dtype(meta.dtype))
 
@@ -190,9 +185,13 @@ class Importer:
     def finish(self, outputs: Sequence[Any]) -> Graph:
         """A number among the outputs becomes a tensor of rank 0. Anything else is left out."""
         b = self.builder
-        given = (_as_output(x) if isinstance(x, Formula) else x for x in outputs)
-        kept = [x for x in given if isinstance(x, Tensor | Symbol | int | float)]
-        graph = b.finish([as_tensor(b, x, default_dtype(x)) for x in kept])
+        tensors = []
+        for x in outputs:
+            if isinstance(x, Formula):
+                tensors.append(as_tensor(b, x.operand(), default_dtype(x.bound)))
+            elif isinstance(x, Tensor | Symbol | int | float):
+                tensors.append(as_tensor(b, x, default_dtype(x)))
+        graph = b.finish(tensors)
         if self._replaced:
             return replace(graph, replaced_dtypes=tuple(sorted(self._replaced)))
         return graph
@@ -219,6 +218,6 @@ def imported(read: Callable[[Importer], Sequence[Any]]) -> Graph:
         return attempt(None)
     except _TooSmallError as short:
         try:
-            return attempt(short.missing)
+            return attempt(short.args[0])
         except Error:
             return attempt(0)

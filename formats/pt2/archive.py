@@ -7,8 +7,8 @@ import functools
 import json
 import re
 import zipfile
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ _STORED = {
     "buffer": "buffer_name",
     "tensor_constant": "tensor_constant_name",
 }
-BY_KEYWORD = 2
+_BY_KEYWORD = 2
 _SETTINGS = ("as_device", "as_layout", "as_memory_format", "as_none", "as_scalar_type")
 
 
@@ -63,14 +63,26 @@ def result_names(outputs: list[Json]) -> list[str]:
     return [name_of(x) for output in outputs for x in output.get("as_tensors", [output])]
 
 
-def op_name(node: Json) -> str:
-    """Such as aten.add.Tensor, or add for Python's own."""
-    return re.sub(r"^(torch\.ops|torch|_operator|math|builtins)\.", "", node["target"])
+class Call(NamedTuple):
+    """One node of an archive's graph. Its arguments are still JSON."""
+
+    # Such as aten.add.Tensor, or add for Python's own.
+    op: str
+    args: list[Json]
+    kwargs: dict[str, Json]
+    results: list[str]
+    # The path of the module that made it.
+    origin: str
 
 
-def origin_of(node: Json) -> str:
-    stack: str = node["metadata"].get("nn_module_stack") or ",,"
-    return stack.rsplit(";", 1)[-1].split(",")[1]
+def calls_of(graph: Json) -> Iterator[Call]:
+    for node in graph["nodes"]:
+        op = re.sub(r"^(torch\.ops|torch|_operator|math|builtins)\.", "", node["target"])
+        args = [x["arg"] for x in node["inputs"] if x["kind"] != _BY_KEYWORD]
+        kwargs = {x["name"]: x["arg"] for x in node["inputs"] if x["kind"] == _BY_KEYWORD}
+        innermost = (node["metadata"].get("nn_module_stack") or ",,").rsplit(";", 1)[-1]
+        if op != "aten._assert_tensor_metadata.default":
+            yield Call(op, args, kwargs, result_names(node["outputs"]), innermost.split(",")[1])
 
 
 def argument_value(
@@ -146,9 +158,8 @@ class Archive:
             dims = tuple(map(self._dim, meta["sizes"]))
             return Input(self._names[name], dtype_name(meta["dtype"]), dims)
         dim = self._dim(self.graph["sym_int_values"][name])
-        return IntInput(
-            self._names[name], *((dim, dim) if isinstance(dim, int) else (dim.low, dim.high))
-        )
+        low, high = (dim, dim) if isinstance(dim, int) else (dim.low, dim.high)
+        return IntInput(self._names[name], low, high)
 
     def _dim(self, size: Json) -> int | Dim:
         """With no maximum, the example is the largest."""
@@ -183,28 +194,21 @@ class Archive:
         wanted = ("user_output", "user_input_mutation")
         return [x for own in wanted for kind, x in zip(kinds, results) if kind == own]
 
-    def stored_dtype(self, path: str) -> str:
-        return dtype_name(self._entries[path][1]["dtype"])
-
-    def _geometry(self, path: str) -> tuple[Shape, Shape, int]:
-        """A weight's shape, strides and offset within its entry."""
-        meta = self._entries[path][1]
+    def locate(self, path: str) -> tuple[str, str, Shape, Shape, int]:
+        """A weight's zip entry, dtype, shape, strides and offset. Tied weights share an entry."""
+        entry, meta = self._entries[path]
         shape, strides = (tuple(map(upper_size, meta[key])) for key in ("sizes", "strides"))
-        return shape, strides, upper_size(meta["storage_offset"])
-
-    def memory_of(self, path: str) -> tuple[str, tuple[Shape, Shape, int]]:
-        """The entry that a weight lies in, and where. Tied weights have the same."""
-        return self._entries[path][0], self._geometry(path)
+        return entry, dtype_name(meta["dtype"]), shape, strides, upper_size(meta["storage_offset"])
 
     def array(self, importer: Importer, path: str) -> Array:
-        (shape, strides, start), dtype = self._geometry(path), self.stored_dtype(path)
+        entry, dtype, shape, strides, start = self.locate(path)
         zeros = importer.zeros(Meta(shape, dtype))
         if not zeros.size:
             return zeros
         require(min(start, *strides, 0) == 0, f"{path} has a negative stride or offset")
         count = start + sum((size - 1) * stride for size, stride in zip(shape, strides)) + 1
         require(zeros.size <= max(count, FOLD_LIMIT), f"{path} is far larger than its data")
-        data = self.read(self._entries[path][0])
+        data = self.read(entry)
         importer.charge(max(zeros.size - count, 0) * zeros.itemsize, data)
         flat = importer.array(data, Meta((count,), dtype))[start:]
         steps = [stride * flat.strides[0] for stride in strides]

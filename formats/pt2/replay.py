@@ -21,13 +21,11 @@ from texeltwin.formats import aten
 from texeltwin.formats.export_guards import narrowing_guards
 from texeltwin.formats.importer import MAX_CALLS, Importer
 from texeltwin.formats.pt2.archive import (
-    BY_KEYWORD,
     Archive,
     Json,
     argument_value,
+    calls_of,
     dtype_name,
-    op_name,
-    origin_of,
     result_names,
     upper_size,
 )
@@ -40,17 +38,12 @@ from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.op import Meta
 
 _OUTSIDE_WORLD = ("from_file", "_print", "save")
-_MEMORY_FORMATS = dict(
-    enumerate(
-        [
-            torch.contiguous_format,
-            torch.channels_last,
-            torch.channels_last_3d,
-            torch.preserve_format,
-        ],
-        1,
-    )
-)
+_MEMORY_FORMATS = {
+    1: torch.contiguous_format,
+    2: torch.channels_last,
+    3: torch.channels_last_3d,
+    4: torch.preserve_format,
+}
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -97,8 +90,7 @@ def _run(graph: Json, values: dict[str, Any]) -> list[Any]:
         return argument_value(argument, values.__getitem__, _setting)
 
     require(len(graph["nodes"]) <= MAX_CALLS, f"it is past the limit of {MAX_CALLS} calls")
-    for node in graph["nodes"]:
-        op, given = op_name(node), [x["arg"] for x in node["inputs"]]
+    for op, given, keywords, names, origin in calls_of(graph):
         if bodies := [i for i, x in enumerate(given) if "as_graph" in x]:
             body = given[bodies[0]]["as_graph"]["graph"]
             with _block(op, read(given[: bodies[0]])):
@@ -106,17 +98,14 @@ def _run(graph: Json, values: dict[str, Any]) -> list[Any]:
                 result = _run(body, dict(zip(result_names(body["inputs"]), operands)))
         elif op == "aten._assert_scalar.default":
             result = torch._check(read(given[0]))  # type: ignore[no-untyped-call]
-        elif op != "aten._assert_tensor_metadata.default":
-            args = [read(x["arg"]) for x in node["inputs"] if x["kind"] != BY_KEYWORD]
-            kwargs = {x["name"]: read(x["arg"]) for x in node["inputs"] if x["kind"] == BY_KEYWORD}
+        else:
+            args, kwargs = read(given), {name: read(x) for name, x in keywords.items()}
             if op == "aten.to.device":
                 args[1] = torch.device("cpu")
-            with traceback.annotate({ORIGIN_MARK: origin_of(node)}):
+            with traceback.annotate({ORIGIN_MARK: origin}):
                 result = _function(op)(*args, **kwargs)
-        else:
-            continue
         results = result if isinstance(result, list | tuple) else [result]
-        values.update(zip(result_names(node["outputs"]), results))
+        values.update(zip(names, results))
     return list(map(read, graph["outputs"]))
 
 
@@ -138,16 +127,16 @@ def _weights(archive: Archive) -> dict[str, torch.Tensor]:
     """By placeholder. Those that share an entry share memory, so that a write to one is noticed."""
     importer, entries, tensors = Importer(), dict[tuple[str, str], torch.Tensor](), {}
     for name, path in archive.stored.items():
-        array, dtype = archive.array(importer, path), archive.stored_dtype(path)
+        array = archive.array(importer, path)
         importer.refuse_unsupported()
-        entry, geometry = archive.memory_of(path)
+        entry, dtype, shape, strides, offset = archive.locate(path)
         if not array.size:
             tensors[name] = torch.empty(array.shape, dtype=_dtype(dtype))
             continue
         if (entry, dtype) not in entries:
             data = torch.frombuffer(bytearray(archive.read(entry)), dtype=_dtype(dtype))
             entries[entry, dtype] = data.view(torch.uint8).ne(0) if dtype == "bool" else data
-        tensors[name] = entries[entry, dtype].as_strided(*geometry)
+        tensors[name] = entries[entry, dtype].as_strided(shape, strides, offset)
     return tensors
 
 
@@ -192,7 +181,7 @@ def replayed(archive: Archive) -> Graph:
     renamed = module.paths | {f"inputs_{i}": x.name for i, x in enumerate(declared)}
     with traceback.preserve_node_meta():
         traced = trace(module, example, (shapes,) if any(shapes) else None, renamed)
-    widened = widened_guards(module, example, traced, traced.guards, may_run=False)
+    widened = widened_guards(traced, traced.guards, may_run=False)
     own = traced.graph.inputs
     inputs = tuple(
         replace(x, dims=given.dims) if isinstance(x, Input) and isinstance(given, Input) else given

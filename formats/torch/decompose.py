@@ -12,13 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 # These decompositions give other answers than the ops do.
-_INACCURATE = {"linspace", "logspace"}
-
-
-def _aten_name(op: Any) -> str:
-    return (
-        op.overloadpacket.__name__ if isinstance(op, OpOverload) and op.namespace == "aten" else ""
-    )
+_INACCURATE = (torch.ops.aten.linspace, torch.ops.aten.logspace)
 
 
 def mutates(node: fx.Node) -> bool:
@@ -26,7 +20,7 @@ def mutates(node: fx.Node) -> bool:
 
 
 def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    if _aten_name(op) in _INACCURATE:
+    if op.overloadpacket in _INACCURATE:
         return None
     if op._can_decompose():
         return op.decompose

@@ -35,10 +35,10 @@ def from_torch(
     example = Example(*pytree.tree_map_only((torch.Tensor, np.ndarray), _own_copy, given))
     traced = trace(module, example, dynamic_shapes)
     if traced.assigned:
-        check_later_calls(module, example, traced)
+        check_later_calls(traced)
     graph = traced.graph
     guards = [*traced.guards, *small_size_guards(graph.inputs, traced.least_size)]
-    guards = widened_guards(module, example, traced, guards, may_run=True)
+    guards = widened_guards(traced, guards, may_run=True)
     return replace(graph, guards=(*guards, *graph.guards))
 
 

@@ -18,7 +18,7 @@ from texeltwin.formats import aten
 from texeltwin.formats.aten.elementwise import IN_TRAINING
 from texeltwin.formats.aten.symbolic import item
 from texeltwin.formats.builder import FOLD_LIMIT, Formula, Size, Symbol, Tensor, stand_in
-from texeltwin.formats.importer import Importer
+from texeltwin.formats.importer import REPLACED, Importer
 from texeltwin.formats.spans import marked
 from texeltwin.formats.torch.decompose import decomposed
 from texeltwin.formats.torch.sizes import Sizes
@@ -29,7 +29,6 @@ from texeltwin.reference.inputs import Input
 
 # In the custom metadata of a node that replays a call in a file, the path of its module.
 ORIGIN_MARK = "texeltwin_origin"
-REPLACED = ("float64", "bfloat16")
 # A decomposition may call its own op, as `roll` does once for each dim, or lead back to it.
 _MAX_RECURSION = 8
 # For an op that only PyTorch can fold, such as `eye`.

@@ -3,18 +3,9 @@
 import contextlib
 from typing import Any, Self
 
-import torch
-
 from texeltwin.formats.torch.state import Snapshot
-from texeltwin.formats.torch.trace import Example, Traced, quietly, trace
-from texeltwin.formats.torch.trials import (
-    agree,
-    call_of,
-    graph_outputs,
-    restored,
-    run_eagerly,
-    varied,
-)
+from texeltwin.formats.torch.trace import Traced, quietly, trace
+from texeltwin.formats.torch.trials import agree, graph_outputs, restored, run_eagerly, varied
 from texeltwin.reference.errors import UnsupportedError
 
 
@@ -31,7 +22,8 @@ class _WriteOnly:
     __bool__ = __eq__ = _read
 
 
-def _later_calls_agree(module: torch.nn.Module, example: Example, traced: Traced) -> bool:
+def _later_calls_agree(traced: Traced) -> bool:
+    module, example = traced.module, traced.example
     with restored(module) as before:
         run_eagerly(module, example)
         if not any(before.changes()):  # Only tracing assigned, as it does in an LSTM.
@@ -43,16 +35,15 @@ def _later_calls_agree(module: torch.nn.Module, example: Example, traced: Traced
         run_eagerly(module, example)
         after_one.replace_changed(_WriteOnly())
         run_eagerly(module, example)
-    first = call_of(traced, example)
-    others = varied(first)
-    own = graph_outputs(traced.graph, [first, *others])
+    others = varied(traced.call)
+    own = graph_outputs(traced.graph, [traced.call, *others])
     return agree(own[1:], graph_outputs(later.graph, others))
 
 
-def check_later_calls(module: torch.nn.Module, example: Example, traced: Traced) -> None:
+def check_later_calls(traced: Traced) -> None:
     """For a module that assigns what cannot be state. A log or a cache does no harm."""
     with contextlib.suppress(Exception):  # The user's code runs here, so it can be anything.
-        if _later_calls_agree(module, example, traced):
+        if _later_calls_agree(traced):
             return
     raise UnsupportedError(
         f"forward keeps state in {', '.join(traced.assigned)}, so later calls would be wrong. "

@@ -87,15 +87,10 @@ def _without_writes(program: ExportedProgram) -> tuple[ExportedProgram, Function
     return program, _functionalized(program)
 
 
+@small_sizes_allowed()
 def convert(program: ExportedProgram, renamed: Mapping[str, str] = {}) -> Converted:
     """`renamed` has other names for inputs, by placeholder, and for weights, by path."""
-    with small_sizes_allowed():
-        return _convert(*_without_writes(program), renamed)
-
-
-def _convert(
-    program: ExportedProgram, functional: Functionalized, renamed: Mapping[str, str]
-) -> Converted:
+    program, functional = _without_writes(program)
     converter = Converter(program.range_constraints)
     placeholders, stored = program.graph.find_nodes(op="placeholder"), _stored(program)
     # Export writes names in lower case.
@@ -124,9 +119,8 @@ def _convert(
         values[node] = (
             declare(tensor, renamed.get(path, path)) if node.users or node in targets else None
         )
-    results = list(
-        zip(targets, converter.run(functional.module, [values[x] for x in placeholders]))
-    )
+    given = [values[x] for x in placeholders]
+    results = list(zip(targets, converter.run(functional.module, given)))
     for target, result in results:
         if target in stored:
             converter.builder.update(values[target], result)

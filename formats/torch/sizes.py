@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -10,28 +10,28 @@ import torch
 from torch.fx.experimental import _config
 from torch.utils._sympy.printers import PythonPrinter
 
-from texeltwin.formats.builder import Builder, Size, Symbol, Tensor
+from texeltwin.formats.builder import Builder, Size, Symbol, Tensor, spelled
 from texeltwin.formats.export_guards import formula_of, root_of, traced_guard
 from texeltwin.reference.errors import Error, UnsupportedError
 from texeltwin.reference.graph import MAX_NUMEL, Guard
 from texeltwin.reference.inputs import Dim
 
 
-def small_sizes_allowed() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def small_sizes_allowed() -> Iterator[None]:
     """Otherwise tracing takes dynamic sizes to be 2 or more, and `if n > 1` leaves no guard."""
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
 
 
 def _printed(expr: Any, spelling: Callable[[Any], str | None]) -> str:
     names = {symbol: spelling(symbol) for symbol in expr.free_symbols}
-    if None in names.values():
-        raise UnsupportedError(f"{expr} cannot be computed from the inputs' shapes")
     printer = PythonPrinter()
     printer._print_Symbol = names.__getitem__
-    try:
-        return str(printer.doprint(expr))
-    except NotImplementedError:
-        raise UnsupportedError(f"{expr} cannot be computed from the inputs' shapes") from None
+    if None not in names.values():
+        with contextlib.suppress(NotImplementedError):
+            return str(printer.doprint(expr))
+    raise UnsupportedError(f"{expr} cannot be computed from the inputs' shapes")
 
 
 def expression(size: int | torch.SymInt) -> Any:
@@ -140,29 +140,22 @@ class Sizes:
         if not isinstance(expr := expression(size), int):
             for root in expr.free_symbols:
                 self._known.setdefault(root, 2)
-        return self._evaluate(expr)
+        return self.integer(size)
 
     def integer(self, size: int | torch.SymInt) -> Size:
-        return self._evaluate(expression(size))
-
-    def _evaluate(self, expr: Any) -> Size:
-        if isinstance(expr, int) or expr.is_Integer:
-            return int(expr)
+        """The symbolic integer for a size, computed from those that are known if it is new."""
+        expr = expression(size)
+        if isinstance(expr, int):
+            return expr
         if expr not in self._known:
-            self._known[expr] = self._compute(expr)
+            result = self._b.formula(formula_of(_printed(expr, self._spelling)))
+            if not isinstance(result, int | Symbol):
+                raise UnsupportedError(f"the size {expr} is not an integer")
+            self._known[expr] = result
         return self._known[expr]
 
-    def _compute(self, expr: Any) -> Size:
-        def spelling(symbol: Any) -> str | None:
-            known = self._known.get(symbol)
-            return (
-                known.name if isinstance(known, Symbol) else None if known is None else str(known)
-            )
-
-        result = self._b.formula(formula_of(_printed(expr, spelling)))
-        if not isinstance(result, int | Symbol):
-            raise UnsupportedError(f"the size {expr} is not an integer")
-        return result
+    def _spelling(self, symbol: Any) -> str | None:
+        return spelled(self._known[symbol]) if symbol in self._known else None
 
 
 def _largest(root: Any, checks: list[Any], dims: dict[Any, int], values: range) -> int | None:

@@ -13,17 +13,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from texeltwin.formats.export_guards import narrowing_guards, small_size_guards
-from texeltwin.formats.torch.trace import Example, Traced, quietly, trace
-from texeltwin.formats.torch.trials import (
-    Call,
-    agree,
-    call_of,
-    example_of,
-    graph_outputs,
-    restored,
-    run_eagerly,
-    varied,
-)
+from texeltwin.formats.torch.trace import Call, Traced, quietly, trace
+from texeltwin.formats.torch.trials import agree, graph_outputs, restored, run_eagerly, varied
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import Error
 from texeltwin.reference.graph import MAX_NUMEL, Graph, Guard
@@ -72,26 +63,19 @@ def _breaks(graph: Graph, guards: Sequence[Guard], call: Call) -> bool:
         return True
 
 
-def _agrees_when_empty(module: torch.nn.Module, example: Example, graph: Graph, call: Call) -> bool:
+def _agrees_when_empty(traced: Traced, call: Call) -> bool:
     """With no data to vary, one eager run says as much as a trace, and takes far less time."""
     tensors = [x for x in call.values() if isinstance(x, torch.Tensor)]
-    if graph.states or any(x.numel() for x in tensors):
+    if traced.graph.states or any(x.numel() for x in tensors):
         return False
-    with contextlib.suppress(Exception), restored(module):  # The user's code can raise anything.
-        results = pytree.tree_leaves(run_eagerly(module, example_of(call, example)))
+    with contextlib.suppress(Exception), restored(traced.module):  # Its code can raise anything.
+        results = pytree.tree_leaves(run_eagerly(traced.module, traced.example_of(call)))
         wanted = [torch.as_tensor(x).numpy() for x in results if x is not None]
-        return agree(graph_outputs(graph, [call]), [wanted])
+        return agree(graph_outputs(traced.graph, [call]), [wanted])
     return False
 
 
-def _same_path(
-    module: torch.nn.Module,
-    example: Example,
-    traced: Traced,
-    symbols: Collection[str],
-    call: Call,
-    may_run: bool,
-) -> list[str]:
+def _same_path(traced: Traced, symbols: Collection[str], call: Call, may_run: bool) -> list[str]:
     """The conditions for taking the same path as this call. Empty if the graph is wrong on it."""
     graph, shapes = traced.graph, torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     fixed = [f"{x.name} == {call[x.name]}" for x in graph.inputs if isinstance(x, IntInput)]
@@ -101,7 +85,7 @@ def _same_path(
             fixed.append(f"{name}.shape[{axis}] == {call[name].shape[axis]}")
         else:
             free.setdefault(name, []).append(axis)
-    if may_run and not free and _agrees_when_empty(module, example, graph, call):
+    if may_run and not free and _agrees_when_empty(traced, call):
         return fixed
     for name, axes in free.items():
         shapes[call[name]] = dict.fromkeys(axes, torch.export.Dim.AUTO)
@@ -111,7 +95,8 @@ def _same_path(
         if sum(math.prod(x.shape) for x in made if isinstance(x, Meta)) > _MAX_ELEMENTS:
             return []
         with quietly():
-            other = trace(module, example_of(call, example), shapes if free else None, traced.names)
+            example = traced.example_of(call)
+            other = trace(traced.module, example, shapes if free else None, traced.names)
         calls = [*varied(call), call]
         if not agree(graph_outputs(graph, calls), graph_outputs(other.graph, calls)):
             return []
@@ -125,26 +110,18 @@ def _same_path(
     return list(dict.fromkeys([*fixed, *(guard.condition for guard in guards)]))
 
 
-def widened_guards(
-    module: torch.nn.Module,
-    example: Example,
-    traced: Traced,
-    guards: Sequence[Guard],
-    *,
-    may_run: bool,
-) -> list[Guard]:
+def widened_guards(traced: Traced, guards: Sequence[Guard], *, may_run: bool) -> list[Guard]:
     """The guards, but letting through the sizes 0 and 1 at which the graph is right all the same.
 
     Without `may_run`, the module is only traced.
     """
-    graph, whole = traced.graph, call_of(traced, example)
-    widened = list(guards)
+    graph, widened = traced.graph, list(guards)
 
     def admit(values: Mapping[str, int]) -> bool:
-        call = _cut(graph, whole, values)
+        call = _cut(graph, traced.call, values)
         if not _breaks(graph, widened, call):
             return False
-        if path := _same_path(module, example, traced, values, call, may_run):
+        if path := _same_path(traced, values, call, may_run):
             other = " and ".join(f"({condition})" for condition in path)
             widened[:] = [replace(x, condition=f"({x.condition}) or {other}") for x in widened]
         return bool(path)

@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from texeltwin.formats.torch.program import Converted, convert
 from texeltwin.formats.torch.sizes import small_sizes_allowed
 from texeltwin.formats.torch.state import Assignments, NewStateError
 from texeltwin.reference.errors import Error
+
+# A call's arguments, flattened and by name.
+Call = dict[str, Any]
 
 
 class Example(NamedTuple):
@@ -23,10 +27,21 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Traced(Converted):
+    module: torch.nn.Module
+    example: Example
     # Tracing took every dynamic size to be at least this, and recorded no guard that says so.
     least_size: int
     # The paths of what `forward` assigned and the graph does not keep as state.
     assigned: Sequence[str]
+
+    @property
+    def call(self) -> Call:
+        """The example, as a call of the graph."""
+        return dict(zip(self.names.values(), pytree.tree_leaves(tuple(self.example))))
+
+    def example_of(self, call: Call) -> Example:
+        nesting = pytree.tree_structure(tuple(self.example))
+        return Example(*pytree.tree_unflatten(call.values(), nesting))
 
 
 @contextlib.contextmanager
@@ -67,7 +82,8 @@ def trace(
 
     def finished(program: ExportedProgram, least_size: int) -> Traced:
         converted = convert(program, {**assignments.paths, **renamed})
-        return Traced(**vars(converted), least_size=least_size, assigned=assignments.others)
+        fields = vars(converted) | {"module": module, "example": example}
+        return Traced(**fields, least_size=least_size, assigned=assignments.others)
 
     if dynamic_shapes:
         # Export refuses a named Dim if it then finds a guard such as n != 1.

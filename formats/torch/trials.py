@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from texeltwin.formats.torch.fx import REPLACED
+from texeltwin.formats.importer import REPLACED
 from texeltwin.formats.torch.state import Snapshot
-from texeltwin.formats.torch.trace import Example, Traced, quietly
+from texeltwin.formats.torch.trace import Call, Example, quietly
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.estimate import finite_size
 from texeltwin.reference.graph import Graph
@@ -19,16 +19,6 @@ from texeltwin.reference.interpreter import run
 
 # Of an output's largest element. The reference rounds once in each node.
 _TOLERANCES = {"float32": 1e-5, "float16": 1e-2}
-# A call's arguments, flattened and by name.
-Call = dict[str, Any]
-
-
-def call_of(traced: Traced, example: Example) -> Call:
-    return dict(zip(traced.names.values(), pytree.tree_leaves(tuple(example))))
-
-
-def example_of(call: Call, like: Example) -> Example:
-    return Example(*pytree.tree_unflatten(call.values(), pytree.tree_structure(tuple(like))))
 
 
 def varied(call: Call) -> list[Call]:
@@ -49,7 +39,7 @@ def varied(call: Call) -> list[Call]:
 def graph_outputs(graph: Graph, calls: Sequence[Call]) -> list[list[Array]]:
     state, results = {x.name: x.start for x in graph.states}, []
     for call in calls:
-        given = as_arguments(graph.inputs, [call[x.name] for x in graph.inputs], REPLACED)
+        given = as_arguments(graph.inputs, [call[x.name] for x in graph.inputs], [*REPLACED])
         outputs, state = run(graph, given, state)
         results.append(outputs)
     return results
