@@ -25,7 +25,8 @@ class Uploader:
     def __init__(self, scheduler: Scheduler, binder: Binder, queue: Queue) -> None:
         self._scheduler, self._binder, self._queue = scheduler, binder, queue
         self._poison = scheduler.options.poison
-        self._heaps: list[Heap] = []
+        self._heaps = ExitStack()
+        self.close = self._heaps.close
         self.stages: list[Stage] = []
         # By constant: what the shaders that uploaded it reported.
         self._hazards: dict[str, Hazard] = defaultdict(lambda: Hazard.NONE)
@@ -35,7 +36,7 @@ class Uploader:
         pending, constants.pending = constants.pending, []
         for group in in_groups(pending, lambda x: x.array.nbytes, _GROUP_BYTES):
             targets = [x.stored.resource for x in group]
-            self._heaps.append(Heap(self._binder.device, Use.DEVICE, targets))
+            self._heaps.callback(Heap(self._binder.device, Use.DEVICE, targets).close)
             self.run(group)
             self.stages += [
                 Stage(x.name, x.stored, x.dispatches, (), x.prepacked)
@@ -71,7 +72,3 @@ class Uploader:
         """The raw memory of each of the graph's constants."""
         for seen in observe(self._queue, [(x, ()) for x in self.stages], (), self._poison):
             yield replace(seen, hazards=self._hazards[seen.name])
-
-    def close(self) -> None:
-        while self._heaps:
-            self._heaps.pop().close()

@@ -18,14 +18,7 @@ from texeltwin.accelerated.vulkan.api import NULL, address_of, create, ffi, vk
 from texeltwin.accelerated.vulkan.commands import POISON, Commands, Queue, ReadyDispatch
 from texeltwin.accelerated.vulkan.descriptors import DescriptorSets
 from texeltwin.accelerated.vulkan.device import Device
-from texeltwin.accelerated.vulkan.memory import (
-    ITEM_SIZES,
-    Buffer,
-    Heap,
-    Image,
-    Resource,
-    Use,
-)
+from texeltwin.accelerated.vulkan.memory import ITEM_SIZES, Buffer, Heap, Image, Resource, Use
 from texeltwin.accelerated.vulkan.pipeline import Pipeline
 from texeltwin.accelerated.vulkan.readback import read_back
 from texeltwin.reference.dtypes import Array, Shape

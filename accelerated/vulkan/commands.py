@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from texeltwin.accelerated.vulkan.api import NULL, check, create, ffi, new, vk
+from texeltwin.accelerated.vulkan.api import NULL, check, create, fetch, ffi, new, vk
 from texeltwin.accelerated.vulkan.device import Device
 from texeltwin.accelerated.vulkan.memory import WHOLE_IMAGE, Buffer, Image, Region, Resource
 from texeltwin.accelerated.vulkan.pipeline import Pipeline
@@ -103,12 +103,8 @@ class Commands:
         # What was recorded: each dispatch, and for each barrier the images whose layout it changed.
         self._script: list[ReadyDispatch | Sequence[Image]] = []
         self._grids: list[Grid] = []
-        self._handles = ffi.new("VkCommandBuffer*")
         info = new("CommandBufferAllocateInfo", commandPool=queue.pool, commandBufferCount=1)
-        check(
-            vk.vkAllocateCommandBuffers(queue.device.handle, info, self._handles),
-            "vkAllocateCommandBuffers",
-        )
+        self._handles = fetch("vkAllocateCommandBuffers", queue.device.handle, info)
         self.handle = self._handles[0]
         check(vk.vkBeginCommandBuffer(self.handle, _BEGIN), "vkBeginCommandBuffer")
 
@@ -233,9 +229,7 @@ class Commands:
                 self.handle, _ALL_STAGES, stages, 0, 1, _AT_END, 0, NULL, 0, NULL
             )
             check(vk.vkEndCommandBuffer(self.handle), "vkEndCommandBuffer")
-            self._submission = new(
-                "SubmitInfo", commandBufferCount=1, pCommandBuffers=self._handles
-            )
+            self._submission = new("SubmitInfo", pCommandBuffers=[self.handle])
         device.submit(self._submission, self._queue.fence)
 
     def close(self) -> None:

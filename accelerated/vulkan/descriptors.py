@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from texeltwin.accelerated.vulkan.api import NULL, check, create, ffi, new, vk
@@ -43,22 +43,11 @@ class DescriptorSets:
         if not (count := len(pipelines)):
             return []
         most = sum(pipeline.descriptors for pipeline in pipelines)
-        sizes = ffi.new("VkDescriptorPoolSize[]", [(kind, most) for kind in _DESCRIPTOR_TYPES])
-        pool = create(
-            "DescriptorPool",
-            self._device,
-            maxSets=count,
-            poolSizeCount=len(sizes),
-            pPoolSizes=sizes,
-        )
+        sizes = [(kind, most) for kind in _DESCRIPTOR_TYPES]
+        pool = create("DescriptorPool", self._device, maxSets=count, pPoolSizes=sizes)
         self._pools.append(pool)
-        layouts = ffi.new("VkDescriptorSetLayout[]", [x.set_layout for x in pipelines])
-        info = new(
-            "DescriptorSetAllocateInfo",
-            descriptorPool=pool,
-            descriptorSetCount=count,
-            pSetLayouts=layouts,
-        )
+        layouts = [x.set_layout for x in pipelines]
+        info = new("DescriptorSetAllocateInfo", descriptorPool=pool, pSetLayouts=layouts)
         sets = ffi.new("VkDescriptorSet[]", count)
         check(vk.vkAllocateDescriptorSets(self._device, info, sets), "vkAllocateDescriptorSets")
         return list(sets)
@@ -79,7 +68,8 @@ class DummyDescriptors:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._lock = threading.Lock()
-        self._heaps: list[Heap] = []
+        self._heaps = ExitStack()
+        self.close = self._heaps.close
         self._known: dict[tuple[str, int, bool], dict[str, bytes]] = {}
 
     def get(self, dtype: str, serial: int, as_bits: bool) -> dict[str, bytes]:
@@ -94,7 +84,7 @@ class DummyDescriptors:
         # See `guarded` in memory_plan.py for why no side is a power of two.
         extents = {"texture_3d": (3, 3, 3), "texture_2d": (3, 3, 1)}
         images = [Image(x, dtype, extents[x], as_bits) for x in extents if dtype in IMAGE_FORMATS]
-        self._heaps.append(Heap(self._device, Use.DEVICE, [buffer, *images]))
+        self._heaps.callback(Heap(self._device, Use.DEVICE, [buffer, *images]).close)
         with closing(Queue(self._device)) as queue:
             commands = Commands(queue)
             commands.barrier(images)
@@ -102,7 +92,3 @@ class DummyDescriptors:
         return {"buffer": buffer.descriptors(buffer.nbytes)} | {
             x.storage: x.descriptor(as_bits) for x in images
         }
-
-    def close(self) -> None:
-        while self._heaps:
-            self._heaps.pop().close()

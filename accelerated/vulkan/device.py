@@ -4,8 +4,8 @@ import threading
 import time
 from typing import Any
 
-from texeltwin.accelerated.vulkan.api import NULL, check, ffi, listed, new, text, vk
-from texeltwin.accelerated.vulkan.instance import Instance, names_array
+from texeltwin.accelerated.vulkan.api import NULL, check, create, fetch, ffi, listed, new, text, vk
+from texeltwin.accelerated.vulkan.instance import Instance
 from texeltwin.accelerated.vulkan.limits import Limits
 from texeltwin.reference.errors import DeviceError, ValidationError
 
@@ -49,11 +49,8 @@ class Device:
             raise
         self.is_cpu = self.adapter.kind == "CPU"
         self.properties = self.adapter.properties.limits
-        self._memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
-        vk.vkGetPhysicalDeviceMemoryProperties(self.adapter.handle, self._memory)
-        self._memory_flags = [x.propertyFlags for x in self._memory.memoryTypes][
-            : self._memory.memoryTypeCount
-        ]
+        memory = fetch("vkGetPhysicalDeviceMemoryProperties", self.adapter.handle)
+        self._memory_flags = [x.propertyFlags for x in memory.memoryTypes][: memory.memoryTypeCount]
         self.is_lavapipe = "llvmpipe" in self.adapter.name
         self.is_old_lavapipe = self.is_lavapipe and self.adapter.properties.driverVersion >> 22 < 26
         self._queue_lock = threading.Lock()
@@ -61,55 +58,36 @@ class Device:
 
     def _open(self) -> None:
         physical = self.adapter.handle
-        families = listed(
-            vk.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", physical
-        )
+        families = listed(vk.vkGetPhysicalDeviceQueueFamilyProperties, physical)
         self.family = next(
             i for i, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
         )
         self.timestamp_bits = families[self.family].timestampValidBits
-        offered = listed(
-            vk.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", physical, NULL
-        )
+        offered = listed(vk.vkEnumerateDeviceExtensionProperties, physical, NULL)
         self._extensions = {text(x.extensionName) for x in offered}
         self.features: set[str] = set()
         # A driver that offers the portability subset requires it to be enabled.
         names = list(self._extensions & {"VK_KHR_portability_subset", _FLOAT_CONTROLS})
-        chain = [NULL]
+        chain = NULL
         for struct, (extension, *members) in _FEATURES.items():
             has = extension in self._extensions and self._query("Features", struct)
             if has and all(getattr(has, member) for member in members):
-                chain.append(
-                    new(f"PhysicalDevice{struct}", pNext=chain[-1], **dict.fromkeys(members, 1))
-                )
+                chain = new(f"PhysicalDevice{struct}", pNext=chain, **dict.fromkeys(members, 1))
                 names.append(extension)
                 self.features.update(members)
-        core = ffi.new("VkPhysicalDeviceFeatures*")
-        vk.vkGetPhysicalDeviceFeatures(physical, core)
+        core = fetch("vkGetPhysicalDeviceFeatures", physical)
         enabled = {name: getattr(core, name) for name in _CORE_FEATURES}
         self.features.update(filter(enabled.get, enabled))
-        core = ffi.new("VkPhysicalDeviceFeatures*", enabled)
-        priority = ffi.new("float*", 1)
-        queues = new(
-            "DeviceQueueCreateInfo",
-            queueFamilyIndex=self.family,
-            queueCount=1,
-            pQueuePriorities=priority,
+        queue = new("DeviceQueueCreateInfo", queueFamilyIndex=self.family, pQueuePriorities=[1.0])
+        self.handle = create(
+            "Device",
+            physical,
+            pNext=chain,
+            pQueueCreateInfos=[queue[0]],
+            ppEnabledExtensionNames=names,
+            pEnabledFeatures=ffi.new("VkPhysicalDeviceFeatures*", enabled),
         )
-        extensions, _strings = names_array(names)
-        info = new(
-            "DeviceCreateInfo",
-            pNext=chain[-1],
-            queueCreateInfoCount=1,
-            pQueueCreateInfos=queues,
-            enabledExtensionCount=len(names),
-            ppEnabledExtensionNames=extensions,
-            pEnabledFeatures=core,
-        )
-        handle, queue = ffi.new("VkDevice*"), ffi.new("VkQueue*")
-        check(vk.vkCreateDevice(physical, info, NULL, handle), "vkCreateDevice")
-        vk.vkGetDeviceQueue(handle[0], self.family, 0, queue)
-        self.handle, self._queue = handle[0], queue[0]
+        self._queue = fetch("vkGetDeviceQueue", self.handle, self.family, 0)[0]
 
     def _query(self, kind: str, struct: str) -> Any:
         """Query one struct of the adapter's. `kind` is "Features" or "Properties"."""
@@ -129,14 +107,13 @@ class Device:
             controls = self._query("Properties", "FloatControlsProperties")
             keeps_nan = controls.shaderSignedZeroInfNanPreserveFloat32
             keeps_half_nan = controls.shaderSignedZeroInfNanPreserveFloat16
+        maintenance = self._query("Properties", "Maintenance3Properties")
         return Limits(
             image_2d=limits.maxImageDimension2D,
             image_3d=limits.maxImageDimension3D,
             buffer_bytes=limits.maxStorageBufferRange,
             storage_buffers=limits.maxPerStageDescriptorStorageBuffers,
-            allocation_bytes=self._query(
-                "Properties", "Maintenance3Properties"
-            ).maxMemoryAllocationSize,
+            allocation_bytes=maintenance.maxMemoryAllocationSize,
             workgroups=limits.maxComputeWorkGroupCount[0],
             invocations=min(
                 limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
@@ -158,7 +135,7 @@ class Device:
         if not self.features >= needs:
             return 0
         function = self.instance.function("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
-        shapes = listed(function, "VkCooperativeMatrixPropertiesKHR", self.adapter.handle)
+        shapes = listed(function, self.adapter.handle)
         half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
         wanted = (half, half, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
         sides = [

@@ -2,11 +2,22 @@
 
 from typing import Any, NamedTuple
 
-from texeltwin.accelerated.vulkan.api import NULL, api_version, check, ffi, listed, new, text, vk
+from texeltwin.accelerated.vulkan.api import (
+    NULL,
+    c_string,
+    check,
+    fetch,
+    ffi,
+    listed,
+    new,
+    text,
+    vk,
+)
 from texeltwin.accelerated.vulkan.loader import install_advice
 from texeltwin.reference.errors import DeviceError
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+_VULKAN_1_1, _VULKAN_1_3 = 1 << 22 | 1 << 12, 1 << 22 | 3 << 12
 # By VkPhysicalDeviceType.
 _KINDS = ("other", "integrated GPU", "discrete GPU", "virtual GPU", "CPU")
 _PREFERENCE = ("discrete GPU", "integrated GPU", "virtual GPU", "other", "CPU")
@@ -24,36 +35,22 @@ class Adapter(NamedTuple):
         return f"{self.name} ({self.kind})"
 
 
-def names_array(names: list[str]) -> tuple[Any, list[Any]]:
-    """A `char**`, and the strings that must outlive it."""
-    strings = [ffi.new("char[]", name.encode()) for name in names]
-    return ffi.new("char*[]", strings), strings
-
-
 def _extensions(layer: Any) -> set[str]:
-    found = listed(vk.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", layer)
+    found = listed(vk.vkEnumerateInstanceExtensionProperties, layer)
     return {text(x.extensionName) for x in found}
 
 
-def _validation_settings() -> tuple[list[str], list[Any]]:
-    """The extensions to enable, and a struct to chain, followed by all that it points to."""
-    names = ["VK_EXT_debug_utils", "VK_EXT_validation_features"]
-    synchronization = vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
-    checks = ffi.new("VkValidationFeatureEnableEXT[]", [synchronization])
-    features = new(
-        "ValidationFeaturesEXT", enabledValidationFeatureCount=1, pEnabledValidationFeatures=checks
-    )
-    # Recent layers ignore what shaders read and write unless this is set.
-    _, (layer, key) = names_array([VALIDATION_LAYER, "syncval_shader_accesses_heuristic"])
-    on = ffi.new("VkBool32*", 1)
-    setting = ffi.new(
-        "VkLayerSettingEXT*", (layer, key, vk.VK_LAYER_SETTING_TYPE_BOOL32_EXT, 1, on)
-    )
-    settings = new("LayerSettingsCreateInfoEXT", settingCount=1, pSettings=setting)
-    if "VK_EXT_layer_settings" in _extensions(layer):
+def _validation_settings() -> tuple[list[str], Any]:
+    """The extensions to enable, and a struct to chain."""
+    names, settings = ["VK_EXT_debug_utils", "VK_EXT_validation_features"], NULL
+    if "VK_EXT_layer_settings" in _extensions(layer := c_string(VALIDATION_LAYER)):
         names.append("VK_EXT_layer_settings")
-        features.pNext = settings
-    return names, [features, checks, settings, setting, layer, key, on]
+        # Recent layers ignore what shaders read and write unless this is set.
+        key, on = c_string("syncval_shader_accesses_heuristic"), ffi.new("VkBool32*", 1)
+        setting = (layer, key, vk.VK_LAYER_SETTING_TYPE_BOOL32_EXT, 1, on)
+        settings = new("LayerSettingsCreateInfoEXT", pSettings=[setting])
+    checks = [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
+    return names, new("ValidationFeaturesEXT", pNext=settings, pEnabledValidationFeatures=checks)
 
 
 class Instance:
@@ -62,19 +59,14 @@ class Instance:
         self._messenger = None
         # The loader lists MoltenVK only to an instance that enables this extension.
         portable = _extensions(NULL) & {"VK_KHR_portability_enumeration"}
-        debugging, structs = _validation_settings() if validate else ([], [NULL])
-        extensions, _strings = names_array([*portable, *debugging])
-        layers, _layer = names_array([VALIDATION_LAYER] if validate else [])
-        application = new("ApplicationInfo", apiVersion=api_version(1, 3))
+        debugging, settings = _validation_settings() if validate else ([], NULL)
         info = new(
             "InstanceCreateInfo",
-            pNext=structs[0],
+            pNext=settings,
             flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
-            pApplicationInfo=application,
-            enabledLayerCount=len(layers),
-            ppEnabledLayerNames=layers,
-            enabledExtensionCount=len(extensions),
-            ppEnabledExtensionNames=extensions,
+            pApplicationInfo=new("ApplicationInfo", apiVersion=_VULKAN_1_3),
+            ppEnabledLayerNames=[VALIDATION_LAYER] if validate else [],
+            ppEnabledExtensionNames=[*portable, *debugging],
         )
         handle = ffi.new("VkInstance*")
         result = vk.vkCreateInstance(info, NULL, handle)
@@ -111,10 +103,9 @@ class Instance:
     def adapters(self) -> list[Adapter]:
         """The devices with Vulkan 1.1 or later, the best first."""
         found = []
-        for handle in listed(vk.vkEnumeratePhysicalDevices, "VkPhysicalDevice", self.handle):
-            info = ffi.new("VkPhysicalDeviceProperties*")
-            vk.vkGetPhysicalDeviceProperties(handle, info)
-            if info.apiVersion >= api_version(1, 1):
+        for handle in listed(vk.vkEnumeratePhysicalDevices, self.handle):
+            info = fetch("vkGetPhysicalDeviceProperties", handle)
+            if info.apiVersion >= _VULKAN_1_1:
                 found.append(Adapter(handle, text(info.deviceName), _KINDS[info.deviceType], info))
         if not found:
             raise DeviceError(f"no driver has a Vulkan 1.1 device. {install_advice()}")

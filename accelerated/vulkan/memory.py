@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from texeltwin.accelerated.vulkan.api import NULL, address_of, check, create, ffi, new, vk
+from texeltwin.accelerated.vulkan.api import NULL, address_of, check, create, fetch, ffi, new, vk
 from texeltwin.accelerated.vulkan.device import Device
 from texeltwin.accelerated.vulkan.offsets import Lifetime, arrange
 from texeltwin.reference.dtypes import DTYPES, Array, Shape
@@ -74,14 +74,11 @@ class Buffer:
 
     def descriptors(self, page_bytes: int) -> bytes:
         """One descriptor for each page, since a buffer may be longer than one can reach."""
-        handle, starts = self.address, range(0, self.nbytes, page_bytes)
-        if len(starts) == 1:
-            return pack_descriptor(handle, self.offset, self.nbytes)
+        if self.nbytes <= page_bytes:
+            return pack_descriptor(self.address, self.offset, self.nbytes)
         return b"".join(
-            [
-                pack_descriptor(handle, self.offset + x, min(page_bytes, self.nbytes - x))
-                for x in starts
-            ]
+            pack_descriptor(self.address, self.offset + start, min(page_bytes, self.nbytes - start))
+            for start in range(0, self.nbytes, page_bytes)
         )
 
 
@@ -122,9 +119,7 @@ class Image:
             samples=vk.VK_SAMPLE_COUNT_1_BIT,
             usage=_IMAGE_USAGE,
         )
-        needs = ffi.new("VkMemoryRequirements*")
-        vk.vkGetImageMemoryRequirements(device.handle, self.handle, needs)
-        return needs
+        return fetch("vkGetImageMemoryRequirements", device.handle, self.handle)
 
     def attach(self, device: Device, region: Region) -> None:
         flat, formats = self.storage == "texture_2d", [IMAGE_FORMATS[self.dtype]]
@@ -231,18 +226,15 @@ class Heap:
         self.nbytes += nbytes
         if self._use is Use.DEVICE:
             return None
-        pointer = ffi.new("void**")
-        check(vk.vkMapMemory(device, memory, 0, nbytes, 0, pointer), "vkMapMemory")
+        pointer = fetch("vkMapMemory", device, memory, 0, nbytes, 0)
         return np.frombuffer(ffi.buffer(pointer[0], nbytes), np.uint8)
 
     def _memory_for(self, buffer: Any) -> Any:
-        device = self._device
-        needs, memory = ffi.new("VkMemoryRequirements*"), ffi.new("VkDeviceMemory*")
-        vk.vkGetBufferMemoryRequirements(device.handle, buffer, needs)
+        device, memory = self._device, ffi.new("VkDeviceMemory*")
+        needs = fetch("vkGetBufferMemoryRequirements", device.handle, buffer)
+        allowed = self._memory_types & needs.memoryTypeBits
         # A preferred type may be a small window onto device memory, and full.
-        for index in device.memory_types(
-            self._memory_types & needs.memoryTypeBits, *self._use.value
-        ):
+        for index in device.memory_types(allowed, *self._use.value):
             info = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
             if (result := vk.vkAllocateMemory(device.handle, info, NULL, memory)) == vk.VK_SUCCESS:
                 break

@@ -1,9 +1,10 @@
 """A compute pipeline and its layouts."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from texeltwin.accelerated.vulkan.api import NULL, check, closer, create, ffi, new, vk
+from texeltwin.accelerated.vulkan.api import NULL, c_string, check, closer, create, ffi, new, vk
 
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 _DESCRIPTOR_BYTES = 24
@@ -26,12 +27,13 @@ class Pipeline:
         push_bytes: int = 0,
         **stage_fields: Any,
     ) -> None:
-        made: list[tuple[str, Any]] = []
-        self.close = closer(self, _destroy, device, made)
+        cleanup = ExitStack()
+        self.close = closer(self, cleanup.close)
 
         def make(kind: str, **fields: Any) -> Any:
-            made.append((kind, create(kind, device, **fields)))
-            return made[-1][1]
+            handle = create(kind, device, **fields)
+            cleanup.callback(getattr(vk, f"vkDestroy{kind}"), device, handle, NULL)
+            return handle
 
         self.descriptors = len(bindings)
         entries = [
@@ -39,40 +41,25 @@ class Pipeline:
             for i, (number, kind) in enumerate(bindings)
         ]
         self.set_layout = make(
-            "DescriptorSetLayout",
-            bindingCount=len(bindings),
-            pBindings=ffi.new(
-                "VkDescriptorSetLayoutBinding[]", [(*x, 1, _COMPUTE) for x in bindings]
-            ),
+            "DescriptorSetLayout", pBindings=[(*x, 1, _COMPUTE) for x in bindings]
         )
         self.template = make(
             "DescriptorUpdateTemplate",
-            descriptorUpdateEntryCount=len(entries),
-            pDescriptorUpdateEntries=ffi.new("VkDescriptorUpdateTemplateEntry[]", entries),
+            pDescriptorUpdateEntries=entries,
             descriptorSetLayout=self.set_layout,
         )
-        set_layouts = ffi.new("VkDescriptorSetLayout*", self.set_layout)
+        pushed = [(_COMPUTE, 0, push_bytes)] if push_bytes else []
         self.layout = make(
-            "PipelineLayout",
-            setLayoutCount=1,
-            pSetLayouts=set_layouts,
-            pushConstantRangeCount=int(push_bytes > 0),
-            pPushConstantRanges=ffi.new("VkPushConstantRange*", (_COMPUTE, 0, push_bytes)),
+            "PipelineLayout", pSetLayouts=[self.set_layout], pPushConstantRanges=pushed
         )
         shader = make(
             "ShaderModule", codeSize=len(spirv), pCode=ffi.from_buffer("uint32_t[]", spirv)
         )
-        entry = ffi.new("char[]", b"main")
-        stage_fields |= {"stage": _COMPUTE, "module": shader, "pName": entry}
+        stage_fields |= {"stage": _COMPUTE, "module": shader, "pName": c_string("main")}
         stage = new("PipelineShaderStageCreateInfo", **stage_fields)
         info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
         handle = ffi.new("VkPipeline*")
         result = vk.vkCreateComputePipelines(device, driver_cache, 1, info, NULL, handle)
         check(result, f"compiling {name}")
         self.handle = handle[0]
-        made.append(("Pipeline", self.handle))
-
-
-def _destroy(device: Any, made: list[tuple[str, Any]]) -> None:
-    for kind, handle in reversed(made):
-        getattr(vk, f"vkDestroy{kind}")(device, handle, NULL)
+        cleanup.callback(vk.vkDestroyPipeline, device, self.handle, NULL)

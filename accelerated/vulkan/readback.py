@@ -25,8 +25,6 @@ def read_back(
     inside.view(np.uint8)[...] = POISON
     if raw.min() == POISON:
         return memory, None
-    place = [
-        int(x)
-        for x in np.unravel_index(int(np.argmax(raw != POISON)) // whole.itemsize, whole.shape)
-    ]
+    first = int(np.argmax(raw != POISON)) // whole.itemsize
+    place = list(map(int, np.unravel_index(first, whole.shape)))
     return memory, (*place[2::-1], *place[3:])
