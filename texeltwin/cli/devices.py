@@ -16,6 +16,9 @@ def _devices() -> Iterator[dict[str, Any]]:
     for number in range(count):
         with closing(Device(number)) as device:
             limits = {name: int(value) for name, value in vars(device.limits).items()}
+            del limits[
+                "half_stores"
+            ]  # No driver reports it: the backend runs a shader to learn it.
             print(f"{number}: {device.adapter.description}{'' if number else ', the default'}")
             print("   " + ", ".join(f"{name} {value}" for name, value in limits.items()))
             yield {"name": device.adapter.name, "kind": device.adapter.kind, "limits": limits}
