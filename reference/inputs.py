@@ -120,22 +120,15 @@ def _as_integer(x: IntInput, given: Any) -> int:
 def _as_array(x: Input, given: Any, replaced: Sequence[str]) -> Array:
     if type(given) is np.ndarray and given.dtype == x.dtype:
         return given
-    if hasattr(given, "detach"):  # A PyTorch tensor, without importing PyTorch.
-        dtype = str(given.dtype).removeprefix("torch.")
-        accepted = dtype == x.dtype or dtype in replaced
-        array = (
-            (given.float() if dtype == "bfloat16" else given).numpy(force=True)
-            if accepted
-            else None
-        )
-    elif isinstance(given, np.ndarray | np.generic):
-        array = np.asarray(given)
-        dtype = dtype_of(array)
-    else:
+    is_tensor = hasattr(given, "detach")  # A PyTorch tensor, without importing PyTorch.
+    if not (is_tensor or isinstance(given, np.ndarray | np.generic)):
         raise Error(f"input {x.name!r} must be an array or a tensor, not {type(given).__name__}")
-    if array is None or (dtype != x.dtype and not (dtype in replaced and x.dtype == "float32")):
+    dtype = str(given.dtype).removeprefix("torch.") if is_tensor else dtype_of(given)
+    if dtype != x.dtype and not (dtype in replaced and x.dtype == "float32"):
         raise Error(f"input {x.name!r} must be {x.dtype}, but is {dtype}")
-    return narrow(array, x.dtype)
+    if is_tensor:
+        given = (given.float() if dtype == "bfloat16" else given).numpy(force=True)
+    return narrow(given, x.dtype)
 
 
 def as_arguments(

@@ -1,5 +1,7 @@
 """What an op must declare, and the registry of declarations."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -107,6 +109,12 @@ def registered(table: dict[str, T], ops: Sequence[str]) -> Callable[[T], T]:
     return register
 
 
+def import_families(package: str, folders: Sequence[str]) -> None:
+    """Import every module of a package of op families, so that each registers its ops."""
+    for module in pkgutil.iter_modules(folders):
+        importlib.import_module(f"{package}.{module.name}")
+
+
 def declare(
     name: str,
     dtypes: tuple[str, ...],
@@ -172,6 +180,11 @@ def check_dims(x: Meta, dims: Sequence[int]) -> None:
 def check_rank(name: str, x: Meta, *ranks: int) -> None:
     if len(x.shape) not in ranks:
         raise Error(f"{name} must have rank {' or '.join(map(str, ranks))}, not shape {x.shape}")
+
+
+def per_channel(vector: Array, x: Array) -> Array:
+    """A vector, reshaped to broadcast along dim 1 of `x`."""
+    return vector.reshape(vector.shape + (1,) * (x.ndim - 2))
 
 
 def with_size(shape: Shape, dim: int, *sizes: int) -> Shape:

@@ -26,7 +26,7 @@ y_Texel epilogue(T4 sums, Index index, int count) {
 #endif
   if (bias_present()) sums += bias_read(index, count);
 #if x_IS_FLOAT
-#if NORMALIZES
+#ifdef scale_DTYPE  // Only a convolution has this tensor.
   if (scale_present()) sums = as_stored(sums) * scale_read(index, count) + shift_read(index, count);
 #endif
   if (residual_present()) sums = as_stored(sums) + residual_read(index, count);

@@ -23,7 +23,7 @@ from texeltwin.accelerated.vulkan.offsets import Lifetime
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import Error
 from texeltwin.reference.graph import Placement, check_limits
-from texeltwin.reference.layout import DEFAULT_AXIS_MAP, Layout
+from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_TEXTURE_RANK, Layout
 from texeltwin.reference.op import Meta
 
 _GUARD_BYTES = 64
@@ -55,11 +55,8 @@ def choose_layout(
     The dim order `order` decides whatever `placement` leaves open.
     """
     fastest = len(sizes) - 1 - order[-1] if order else 0
-    if (
-        placement.storage in ("texture_2d", "texture_3d")
-        and dtype in IMAGE_FORMATS
-        and len(sizes) <= 4
-    ):
+    fits_texture = dtype in IMAGE_FORMATS and len(sizes) <= MAX_TEXTURE_RANK
+    if placement.storage in ("texture_2d", "texture_3d") and fits_texture:
         packed_dim = fastest % 3 if placement.packed_dim is None else placement.packed_dim
         extents = _layout(sizes, packed_dim, "texture_3d", placement.axis_map).image_extents
         for storage in (placement.storage, "texture_3d")[extents[2] > 1 :]:

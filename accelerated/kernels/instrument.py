@@ -5,20 +5,8 @@ driver and a wrong one on the next. Working on SPIR-V reaches every such access,
 source hides it in. Local variables also start as poison, since some drivers start them as zero.
 """
 
-from texeltwin.accelerated.kernels.spirv import (
-    ARRAY,
-    BITCAST,
-    COMPOSITE,
-    CONSTANT,
-    FLOAT,
-    INT,
-    MATRIX,
-    STRUCT,
-    VARIABLE,
-    VECTOR,
-    Instruction,
-    Rewriter,
-)
+from texeltwin.accelerated.kernels import spirv
+from texeltwin.accelerated.kernels.spirv import Instruction, Rewriter
 
 # The shared memory that the race detector takes in each workgroup.
 SHADOW_BYTES = 1024
@@ -31,16 +19,16 @@ _POISON = 0x7FC07FC0
 
 
 class _Instrumenter(Rewriter):
-    def __init__(self, spirv: bytes) -> None:
-        super().__init__(spirv)
-        self._values = {x[2]: x[3] for x in self.declarations if x[0] == CONSTANT}
+    def __init__(self, code: bytes) -> None:
+        super().__init__(code)
+        self._values = {x[2]: x[3] for x in self.declarations if x[0] == spirv.CONSTANT}
         self._constants: dict[int, int] = {}
         # For each pointer to an element of a shared array: the array's number, and the index.
         self._shared: dict[int, tuple[int, int]] = {}
         self._arrays: dict[int, int] = {}
         self._poisons: dict[int, int | None] = {}
         # A variable has to come after the constant that it starts as.
-        for x in [x for x in self.declarations if x[0] == VARIABLE and x[3] == _PRIVATE]:
+        for x in [x for x in self.declarations if x[0] == spirv.VARIABLE and x[3] == _PRIVATE]:
             self._poison_variable(x)
             self.declarations.remove(x)
             self.declarations.append(x)
@@ -48,17 +36,17 @@ class _Instrumenter(Rewriter):
     def _constant(self, value: int) -> int:
         if value not in self._constants:
             self._constants[value] = self.fresh()
-            self.declarations.append([CONSTANT, self.int_type, self._constants[value], value])
+            self.declarations.append([spirv.CONSTANT, self.int_type, self._constants[value], value])
         return self._constants[value]
 
     def _poison(self, name: int) -> int | None:
         """The id of a NaN constant of this type, or None unless it is made of 32-bit numbers."""
         if name not in self._poisons:
             kind, _, *parts = self.types[name]
-            opcode, operands = COMPOSITE, list[int | None]([None])
-            if kind in (INT, FLOAT) and parts[0] == 32:
-                opcode, operands = CONSTANT, [_POISON]
-            elif kind in (ARRAY, VECTOR, MATRIX):
+            opcode, operands = spirv.COMPOSITE, list[int | None]([None])
+            if kind in (spirv.INT, spirv.FLOAT) and parts[0] == 32:
+                opcode, operands = spirv.CONSTANT, [_POISON]
+            elif kind in (spirv.ARRAY, spirv.VECTOR, spirv.MATRIX):
                 operands = [self._poison(parts[0])] * self._length(name)
             self._poisons[name] = None
             if None not in operands:
@@ -72,22 +60,22 @@ class _Instrumenter(Rewriter):
 
     def _length(self, name: int) -> int:
         kind, _, _, count = self.types[name]
-        return self._values[count] if kind == ARRAY else count
+        return self._values[count] if kind == spirv.ARRAY else count
 
     def _within(self, index: int, length: int) -> int:
         if index in self._values:  # The compiler has checked it.
             return index
         if self.type_of[index] != self.int_type:
-            index = self.emit(BITCAST, self.int_type, index)
+            index = self.emit(spirv.BITCAST, self.int_type, index)
         return self.call("watch_index", index, self._constant(length))
 
     def _check_chain(self, x: Instruction) -> None:
         _, _, storage, name = self.types[self.type_of[x[3]]]
         for at in range(4, len(x)) if storage in (_WORKGROUP, _PRIVATE, _LOCAL) else ():
             kind, _, *parts = self.types[name]
-            if kind == STRUCT:
+            if kind == spirv.STRUCT:
                 name = parts[self._values[x[at]]]
-            elif kind in (ARRAY, VECTOR, MATRIX):
+            elif kind in (spirv.ARRAY, spirv.VECTOR, spirv.MATRIX):
                 x[at], name = self._within(x[at], self._length(name)), parts[0]
         # Threads may each own a part of an element, so only whole ones are followed.
         if storage == _WORKGROUP and len(x) == 5:
@@ -101,7 +89,7 @@ class _Instrumenter(Rewriter):
             self.call("watch_shared", *arguments)
 
     def rewrite(self, x: Instruction) -> None:
-        if x[0] == VARIABLE:
+        if x[0] == spirv.VARIABLE:
             self._poison_variable(x)
         elif x[0] == _ACCESS_CHAIN:
             self._check_chain(x)
@@ -114,5 +102,5 @@ class _Instrumenter(Rewriter):
         self.body.append(x)
 
 
-def instrumented(spirv: bytes) -> bytes:
-    return _Instrumenter(spirv).run(helpers="watch_")
+def instrumented(code: bytes) -> bytes:
+    return _Instrumenter(code).run(helpers="watch_")

@@ -4,19 +4,8 @@ Each 64-bit integer becomes a struct of two words, each vector of them an array,
 a call into `int64.glsl`. So a kernel is written once, and gives every value exactly on any device.
 """
 
-from texeltwin.accelerated.kernels.spirv import (
-    ARRAY,
-    BITCAST,
-    CAPABILITY,
-    COMPOSITE,
-    CONSTANT,
-    INT,
-    STRUCT,
-    TYPES,
-    VECTOR,
-    Instruction,
-    Rewriter,
-)
+from texeltwin.accelerated.kernels import spirv
+from texeltwin.accelerated.kernels.spirv import Instruction, Rewriter
 from texeltwin.reference.errors import ShaderError
 
 _INT64_CAPABILITY = 11
@@ -51,17 +40,19 @@ _GLSL = {7: "sign", 39: "min", 42: "max"}
 
 
 class _Emulator(Rewriter):
-    def __init__(self, spirv: bytes) -> None:
-        super().__init__(spirv)
-        self._pair = self.find_type(VECTOR, self.int_type, 2)
-        self._scalars = {x[1] for x in self.types.values() if x[0] == INT and x[2] == 64}
+    def __init__(self, code: bytes) -> None:
+        super().__init__(code)
+        self._pair = self.find_type(spirv.VECTOR, self.int_type, 2)
+        self._scalars = {x[1] for x in self.types.values() if x[0] == spirv.INT and x[2] == 64}
         self._vectors = {
-            x[1] for x in self.types.values() if x[0] == VECTOR and x[2] in self._scalars
+            x[1] for x in self.types.values() if x[0] == spirv.VECTOR and x[2] in self._scalars
         }
         # The new types are made of these two, which therefore come first.
         first = [self.types[self.int_type], self.types[self._pair]]
-        old = [x for x in self.declarations if x not in (*first, [CAPABILITY, _INT64_CAPABILITY])]
-        start = next(i for i, x in enumerate(old) if x[0] in TYPES)
+        old = [
+            x for x in self.declarations if x not in (*first, [spirv.CAPABILITY, _INT64_CAPABILITY])
+        ]
+        start = next(i for i, x in enumerate(old) if x[0] in spirv.TYPES)
         self.declarations = old[:start] + first
         for x in old[start:]:
             self.declarations.append(self._declaration(x))
@@ -71,13 +62,13 @@ class _Emulator(Rewriter):
         return result
 
     def _declaration(self, x: Instruction) -> Instruction:
-        if x[0] == INT and x[1] in self._scalars:
-            return [STRUCT, x[1], self._pair]
-        if x[0] == VECTOR and x[1] in self._vectors:
-            return [ARRAY, x[1], x[2], self._declare(CONSTANT, self.int_type, x[3])]
-        if x[0] == CONSTANT and x[1] in self._scalars:
-            words = [self._declare(CONSTANT, self.int_type, word) for word in x[3:]]
-            return [COMPOSITE, x[1], x[2], self._declare(COMPOSITE, self._pair, *words)]
+        if x[0] == spirv.INT and x[1] in self._scalars:
+            return [spirv.STRUCT, x[1], self._pair]
+        if x[0] == spirv.VECTOR and x[1] in self._vectors:
+            return [spirv.ARRAY, x[1], x[2], self._declare(spirv.CONSTANT, self.int_type, x[3])]
+        if x[0] == spirv.CONSTANT and x[1] in self._scalars:
+            words = [self._declare(spirv.CONSTANT, self.int_type, word) for word in x[3:]]
+            return [spirv.COMPOSITE, x[1], x[2], self._declare(spirv.COMPOSITE, self._pair, *words)]
         return x
 
     def _is_wide(self, name: int | None) -> bool:
@@ -86,7 +77,7 @@ class _Emulator(Rewriter):
     def _lanes(self, value: int) -> list[int]:
         """The components of a vector, or a scalar itself."""
         kind, _, *parts = self.types[self.type_of[value]]
-        if kind != VECTOR:
+        if kind != spirv.VECTOR:
             return [value]
         lanes = [self.emit(_EXTRACT, parts[0], value, i) for i in range(parts[1])]
         self.type_of |= dict.fromkeys(lanes, parts[0])
@@ -117,10 +108,10 @@ class _Emulator(Rewriter):
         elif opcode == _SHUFFLE:
             lanes = [lane for value in values for lane in self._lanes(value)]
             self.body.append([_CONSTRUCT, x[1], x[2], *(lanes[i] for i in operands[2:])])
-        elif opcode == BITCAST and not {x[1], self.type_of[x[3]]} & self._vectors:
+        elif opcode == spirv.BITCAST and not {x[1], self.type_of[x[3]]} & self._vectors:
             self.body.append([_COPY, x[1], x[2], self._wrapped(self._unwrapped(x[3]), x[1])])
         else:
-            is_vector, function = self.types[x[1]][0] == VECTOR, self._function(x)
+            is_vector, function = self.types[x[1]][0] == spirv.VECTOR, self._function(x)
             lane_type = self.types[x[1]][2] if is_vector else x[1]
             results = [
                 self._wrapped(self.call(function, *map(self._unwrapped, arguments)), lane_type)
@@ -129,5 +120,5 @@ class _Emulator(Rewriter):
             self.body.append([_CONSTRUCT if is_vector else _COPY, x[1], x[2], *results])
 
 
-def emulated(spirv: bytes) -> bytes:
-    return _Emulator(spirv).run(helpers="int64_")
+def emulated(code: bytes) -> bytes:
+    return _Emulator(code).run(helpers="int64_")

@@ -1,5 +1,6 @@
 """The GLSL text of a kernel: a generated preamble, then a shader file with its includes."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -63,10 +64,7 @@ class Sources:
     """The shader files, with those in `overlay` taking the place of the built-in ones."""
 
     def __init__(self, overlay: Path | None = None) -> None:
-        self._texts = shader_texts(overlay)
-
-    def _expand(self, name: str) -> str:
-        return expand(self._texts.get, name)
+        self._expand = functools.partial(expand, shader_texts(overlay).get)
 
     def text(self, kernel: Kernel, dispatch: Dispatch) -> str:
         """The whole source. `dispatch` gives only the names and types of the parameters."""

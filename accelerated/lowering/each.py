@@ -11,6 +11,8 @@ from texeltwin.reference.layout import MAX_RANK, ceil_div
 
 # The side of a tile in a transposing copy.
 _TILE = 16
+# The width and the height, as dims counted from the end.
+PLANE = (-1, -2)
 
 
 def each_texel(

@@ -69,8 +69,9 @@ class _Conv(NamedTuple):
             "padding": padding,
             "spacing": spacing,
             "dilation": self.dilation,
+            "kernel": self.kernel,
+            "size": x.sizes[-2:],
         }
-        pairs |= {"kernel": self.kernel, "size": x.sizes[-2:]}
         return {name: pair[::-1] for name, pair in pairs.items()}
 
 
@@ -95,10 +96,8 @@ def _weights(ctx: Context, conv: _Conv, in_texture: bool) -> Access:
     placement = Placement("texture_2d" if in_texture else "buffer", packed_dim=2)
     prepack = functools.partial(_prepack, conv, method)
     if name in ctx.constants:
-        key, how = (
-            (name, method, conv.groups, placement),
-            Prepack(sizes, (method, conv.groups), prepack),
-        )
+        key = (name, method, conv.groups, placement)
+        how = Prepack(sizes, (method, conv.groups), prepack)
         packed = ctx.constant(Constant(key, name, ctx.constants[name].view, placement, how))
     else:
         packed = prepack(
@@ -129,16 +128,7 @@ def _untiled(
         **after.params,
     }
     inputs: dict[str, Tensor | Access] = {"x": x, "weight": weight, **after.tensors}
-    each_texel(
-        ctx,
-        "conv",
-        y,
-        inputs,
-        params,
-        per_lane=range(-5, 0),
-        loops=_untiled_loops(conv),
-        NORMALIZES=1,
-    )
+    each_texel(ctx, "conv", y, inputs, params, per_lane=range(-5, 0), loops=_untiled_loops(conv))
 
 
 def _untiled_loops(conv: _Conv) -> int:
@@ -174,7 +164,6 @@ def _depthwise(
         loops=_untiled_loops(conv) // 3,
         MAX_TILE=_MAX_DEPTHWISE_TILE,
         KERNEL_LOOP="UNROLL" if small or not ctx.specialized else "",
-        NORMALIZES=1,
     )
 
 
@@ -257,9 +246,7 @@ def _tiled(
         target, inputs = grouped.pop("y"), {**grouped, "weight": taps}
         wide = in_eights(grouped["x"].tensor, -3) and _outputs_in_eights(conv, taps.tensor)
         with ctx.iteration() as part:
-            dispatch_product(
-                part, "conv_tiled", product, target, inputs, params, wide=wide, NORMALIZES=1
-            )
+            dispatch_product(part, "conv_tiled", product, target, inputs, params, wide=wide)
 
 
 @lowers("convolution", reads_image=True, writes_image=True)

@@ -2,7 +2,7 @@
 
 import math
 
-from texeltwin.accelerated.kernels.dispatch import Access, in_eights, lanes, space
+from texeltwin.accelerated.kernels.dispatch import in_eights, lanes, space
 from texeltwin.accelerated.kernels.tensor import Tensor, contiguous_strides
 from texeltwin.accelerated.lowering.context import Context
 from texeltwin.accelerated.lowering.each import copy, each_texel
@@ -11,29 +11,23 @@ from texeltwin.accelerated.lowering.gemm.epilogue import Epilogue
 from texeltwin.accelerated.lowering.gemm.tiles import Product
 from texeltwin.accelerated.lowering.gemm.tuning import dispatch_product, longest_depth
 from texeltwin.accelerated.lowering.registry import lowers
-from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.dtypes import FLOATS, Shape
 from texeltwin.reference.layout import ceil_div, round_up
 
 
+def _dot_products(
+    ctx: Context, x: Tensor, other: Tensor, y: Tensor, after: Epilogue, depth: int, steps: Shape
+) -> None:
+    """Both factors have the sizes of `y`. `steps` are their strides along the depth."""
+    factors = {"x": lanes(x, y.lane_dim, steps[0]), "other": lanes(other, y.lane_dim, steps[1])}
+    params = {"depth": depth, "x_k_stride": steps[0], "other_k_stride": steps[1], **after.params}
+    each_texel(ctx, "matmul", y, {**factors, **after.tensors}, params, loops=depth)
+
+
 def _untiled(ctx: Context, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
-    dim, depth = y.lane_dim, x.sizes[-1]
-    x_stride, other_stride = x.strides[-1], other.strides[-2]
-    inputs: dict[str, Tensor | Access] = {
-        "x": lanes(x.strided(y.sizes, (*x.strides[:-1], 0)), dim, x_stride),
-        "other": lanes(
-            other.strided(y.sizes, (*other.strides[:-2], 0, other.strides[-1])),
-            dim,
-            other_stride,
-        ),
-        **after.tensors,
-    }
-    params = {
-        "depth": depth,
-        "x_k_stride": x_stride,
-        "other_k_stride": other_stride,
-        **after.params,
-    }
-    each_texel(ctx, "matmul", y, inputs, params, loops=depth, NORMALIZES=0)
+    rows = x.strided(y.sizes, (*x.strides[:-1], 0))
+    columns = other.strided(y.sizes, (*other.strides[:-2], 0, other.strides[-1]))
+    _dot_products(ctx, rows, columns, y, after, x.sizes[-1], (x.strides[-1], other.strides[-2]))
 
 
 def _in_chunks(ctx: Context, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> None:
@@ -69,7 +63,6 @@ def _tiled(ctx: Context, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -
         },
         {"batch_space": batches, "depth": depth, "other_by_depth": by_depth, **after.params},
         wide=in_eights(tensors["x"], -1) and in_eights(other, -1),
-        NORMALIZES=0,
     )
 
 
@@ -85,13 +78,8 @@ def _split_depth(ctx: Context, x: Tensor, other: Tensor, y: Tensor, after: Epilo
         target = sums.strided(y.sizes, strides, i * size)
         with ctx.iteration() as part:
             _tiled(part, x.slice(last, chunk), other.slice(last - 1, chunk), target, plain)
-    inputs: dict[str, Tensor | Access] = {
-        "x": lanes(sums.strided(y.sizes, strides), y.lane_dim, size),
-        "other": Tensor.literal(1.0, "float32").expand(y.sizes),
-        **after.tensors,
-    }
-    params = {"depth": count, "x_k_stride": size, "other_k_stride": 0, **after.params}
-    each_texel(ctx, "matmul", y, inputs, params, loops=count, NORMALIZES=0)
+    ones = Tensor.literal(1.0, "float32").expand(y.sizes)
+    _dot_products(ctx, sums.strided(y.sizes, strides), ones, y, after, count, (size, 0))
 
 
 def multiply(ctx: Context, x: Tensor, other: Tensor, y: Tensor, after: Epilogue) -> Tensor:

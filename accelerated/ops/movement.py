@@ -85,14 +85,8 @@ def _paste(
         if start or size != whole
     ]
     params = {"corner": index(corner), "intervals": index(intervals, 1), "sizes": index(x.sizes, 1)}
-    return each_texel(
-        ctx,
-        "paste",
-        y,
-        {"x": x, "background": background.expand(y.sizes)},
-        params,
-        per_lane=per_lane,
-    )
+    inputs = {"x": x, "background": background.expand(y.sizes)}
+    return each_texel(ctx, "paste", y, inputs, params, per_lane=per_lane)
 
 
 @lowers("constant_pad_nd")

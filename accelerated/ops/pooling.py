@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from texeltwin.accelerated.kernels.tensor import Tensor
 from texeltwin.accelerated.lowering.context import Context
-from texeltwin.accelerated.lowering.each import each_texel
+from texeltwin.accelerated.lowering.each import PLANE, each_texel
 from texeltwin.accelerated.lowering.registry import lowers
-from texeltwin.accelerated.ops.reduction import reduce
-from texeltwin.reference.dtypes import FLOATS, Shape
+from texeltwin.accelerated.ops.reduction import partial_dtype, reduce
+from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.layout import ceil_div
 
 # A window of more taps than this is pooled along the width first, and then along the height.
@@ -31,37 +31,28 @@ def _pool(
     divisor: int = 0,
 ) -> Tensor:
     op, y = ctx.node.op, ctx.result(x.dim_order)
-    params = dict(zip(_Axis._fields, zip(width, height)))
     shared = {
-        **params,
+        **dict(zip(_Axis._fields, zip(width, height))),
         "size": (x.sizes[-1], x.sizes[-2]),
         "count_include_pad": include_pad,
         "divisor": divisor,
     }
+    indices = ctx.node.definition.gives_indices
 
     def run(source: Tensor, target: Tensor, pooled: tuple[int, int]) -> Tensor:
         loops = height.kernel ** pooled[1] * (width.kernel ** pooled[0] + 1)
-        kind: dict[str, Any] = {"AVERAGE": int("avg" in op), "INDICES": int("indices" in op)}
+        kind: dict[str, Any] = {"AVERAGE": int("avg" in op), "INDICES": int(indices)}
         # An adaptive window starts at the output's place times the input's size.
         products = ((n + 1) * axis.adaptive for n, axis in zip(x.sizes[-2:], (height, width)))
         if not ctx.always("fits 32 bits", max(products) < 2**31):
             kind["USES_INT64"] = 1
-        return each_texel(
-            ctx,
-            "pool",
-            target,
-            {"x": source},
-            {**shared, "pooled": pooled},
-            per_lane=(-1, -2),
-            loops=loops,
-            **kind,
-        )
+        inputs, params = {"x": source}, {**shared, "pooled": pooled}
+        return each_texel(ctx, "pool", target, inputs, params, per_lane=PLANE, loops=loops, **kind)
 
     long = height.kernel * width.kernel > _LONG_WINDOW
-    if "indices" in op or not ctx.choose("passes", (False, False, True), lambda: long):
+    if indices or not ctx.choose("passes", (False, False, True), lambda: long):
         return run(x, y, (1, 1))
-    dtype = "float32" if x.dtype in FLOATS else x.dtype
-    rows = ctx.scratch("rows", (*x.sizes[:-1], y.sizes[-1]), dtype, order=x.dim_order)
+    rows = ctx.scratch("rows", (*x.sizes[:-1], y.sizes[-1]), partial_dtype(x), order=x.dim_order)
     return run(run(x, rows, (1, 0)), y, (0, 1))
 
 

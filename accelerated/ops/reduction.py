@@ -37,22 +37,15 @@ def _pass(
         "chunk_axis": index(()),
         "chunk_texels": length,
     } | settings
-    inputs = {"x": x, "centre": centre or Tensor.literal(None, _wide(x))}
+    inputs = {"x": x, "centre": centre or Tensor.literal(None, partial_dtype(x))}
     passes = 2 if params["measure"] and op == "add" and not centre else 1
+    texels = params["chunk_texels"]
     return over_rows(
-        ctx,
-        "reduce",
-        y,
-        inputs,
-        dims,
-        params,
-        passes=passes,
-        max_texels=params["chunk_texels"],
-        dim=dim,
+        ctx, "reduce", y, inputs, dims, params, passes=passes, max_texels=texels, dim=dim
     )
 
 
-def _wide(x: Tensor) -> str:
+def partial_dtype(x: Tensor) -> str:
     """The dtype of partial results."""
     return "float32" if x.dtype in FLOATS else x.dtype
 
@@ -73,7 +66,7 @@ def reduce(
         return _pass(ctx, op, x, y, dims, divisor=divisor, measure=measure)
     centre, finds = None, measure and op != "add"
     if measure:
-        centre = ctx.scratch("centre", y.sizes, _wide(x), order=x.dim_order)
+        centre = ctx.scratch("centre", y.sizes, partial_dtype(x), order=x.dim_order)
         reduce(ctx, op, x, centre, dims, 1.0 if finds else float(length))
     dim = x.lane_dim if -x.lane_dim <= rank else -1
     # Lanes along a reduced dim make texels of up to four elements.
@@ -83,19 +76,11 @@ def reduce(
     chunk_texels = max(limit // 8, math.isqrt(texels))
     count = ceil_div(texels, chunk_texels)
     partials = ctx.scratch(
-        f"partials {len(ctx.dispatches)}", (count, *y.sizes), "int32" if finds else _wide(x)
+        f"partials {len(ctx.dispatches)}", (count, *y.sizes), "int32" if finds else partial_dtype(x)
     )
     chunks = {"chunk_axis": unit(-1 - rank), "chunk_texels": chunk_texels, "measure": measure}
-    _pass(
-        ctx,
-        op,
-        x.expand((count, *x.sizes)),
-        partials,
-        [d + 1 for d in dims],
-        centre,
-        dim,
-        **chunks,
-    )
+    repeated = x.expand((count, *x.sizes))
+    _pass(ctx, op, repeated, partials, [d + 1 for d in dims], centre, dim, **chunks)
     _pass(ctx, "minimum" if finds else op, partials, y.unsqueeze(0), [0], divisor=divisor)
     return y
 

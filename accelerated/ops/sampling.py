@@ -3,7 +3,7 @@
 from texeltwin.accelerated.kernels.dispatch import Access, Choice
 from texeltwin.accelerated.kernels.tensor import Tensor
 from texeltwin.accelerated.lowering.context import Context
-from texeltwin.accelerated.lowering.each import each_texel
+from texeltwin.accelerated.lowering.each import PLANE, each_texel
 from texeltwin.accelerated.lowering.registry import lowers
 from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.ops.sampling import (
@@ -29,15 +29,8 @@ def upsample(ctx: Context, *, size: Shape, scales: Scales, align_corners: bool =
         "column_step": column_step,
         "align_corners": align_corners,
     }
-    return each_texel(
-        ctx,
-        "upsample",
-        ctx.result(x.dim_order),
-        {"x": x},
-        params,
-        per_lane=(-1, -2),
-        BILINEAR=bilinear,
-    )
+    y = ctx.result(x.dim_order)
+    return each_texel(ctx, "upsample", y, {"x": x}, params, per_lane=PLANE, BILINEAR=bilinear)
 
 
 @lowers("grid_sampler_2d")
@@ -52,11 +45,7 @@ def grid_sampler_2d(ctx: Context, *, mode: str, padding: str, align_corners: boo
         "padding": Choice(padding, GRID_PADDINGS),
         "align_corners": align_corners,
     }
+    y = ctx.result(x.dim_order)
     return each_texel(
-        ctx,
-        "grid_sample",
-        ctx.result(x.dim_order),
-        {"x": x, "grid": points},
-        params,
-        per_lane=(-1, -2, -4),
+        ctx, "grid_sample", y, {"x": x, "grid": points}, params, per_lane=(*PLANE, -4)
     )

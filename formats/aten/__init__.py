@@ -3,24 +3,9 @@
 None of this imports PyTorch: `torch.export` and the ExecuTorch files feed the same rules.
 """
 
-from texeltwin.formats.aten import (  # noqa: F401
-    composite,
-    convolution,
-    creation,
-    elementwise,
-    executorch,
-    indexing,
-    matrix,
-    movement,
-    normalization,
-    pooling,
-    python,
-    quantized,
-    reduction,
-    sampling,
-    symbolic,
-    writes,
-)
 from texeltwin.formats.aten.registry import RULES, call, find
+from texeltwin.reference.op import import_families
+
+import_families(__name__, __path__)
 
 __all__ = ["RULES", "call", "find"]

@@ -82,8 +82,13 @@ def trace(
 
     def finished(program: ExportedProgram, least_size: int) -> Traced:
         converted = convert(program, {**assignments.paths, **renamed})
-        fields = vars(converted) | {"module": module, "example": example}
-        return Traced(**fields, least_size=least_size, assigned=assignments.others)
+        return Traced(
+            **vars(converted),
+            module=module,
+            example=example,
+            least_size=least_size,
+            assigned=assignments.others,
+        )
 
     if dynamic_shapes:
         # Export refuses a named Dim if it then finds a guard such as n != 1.

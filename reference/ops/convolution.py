@@ -10,7 +10,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from texeltwin.reference.dtypes import FLOATS, Array, Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.estimate import Estimate, unjudged_where
-from texeltwin.reference.op import EpilogueStage, Meta, check_rank, common_dtype, declare
+from texeltwin.reference.op import (
+    EpilogueStage,
+    Meta,
+    check_rank,
+    common_dtype,
+    declare,
+    per_channel,
+)
 from texeltwin.reference.ops.matrix import product_error
 from texeltwin.reference.ops.movement import pad
 
@@ -63,9 +70,8 @@ def _shape(
     return Meta((x.shape[0], outputs, *sizes), common_dtype(x, weight, bias))
 
 
-def _gathering(
-    x: Array, weight: Array, stride: Shape, padding: Shape, dilation: Shape, groups: int
-) -> Array:
+def _gathering(x: Array, weight: Array, *, groups: int, **attrs: Any) -> Array:
+    stride, padding, dilation = attrs["stride"], attrs["padding"], attrs["dilation"]
     border = (0, 0, *padding)
     padded = pad(x, 0, before=border, after=border) if any(padding) else x
     patches = windows(padded, weight.shape[2:], stride, dilation).transpose(0, 1, 4, 5, 2, 3)
@@ -75,22 +81,16 @@ def _gathering(
     return result.reshape(batch, len(weight), height, width)
 
 
-def _scattering(
-    x: Array,
-    weight: Array,
-    stride: Shape,
-    padding: Shape,
-    dilation: Shape,
-    groups: int,
-    extra: Shape,
-) -> Array:
+def _scattering(x: Array, weight: Array, *, groups: int, **attrs: Any) -> Array:
+    stride, padding, dilation = attrs["stride"], attrs["padding"], attrs["dilation"]
     batch, inputs, height, width = x.shape
     outputs, kernel = weight.shape[1] * groups, weight.shape[2:]
     rows = weight.reshape(groups, inputs // groups, -1).mT
     stamps = rows @ x.reshape(batch, groups, inputs // groups, height * width)
     stamps = stamps.reshape(batch, outputs, *kernel, height, width)
     reach = list(map(span, (height, width), stride))
-    sizes = [n + span(k, d) - 1 + e for n, k, d, e in zip(reach, kernel, dilation, extra)]
+    axes = zip(reach, kernel, dilation, attrs["output_padding"])
+    sizes = [n + span(k, d) - 1 + extra for n, k, d, extra in axes]
     canvas = np.zeros((batch, outputs, *sizes))
     for row, column in np.ndindex(kernel):
         corner = canvas[:, :, row * dilation[0] :, column * dilation[1] :]
@@ -107,21 +107,12 @@ def as_2d(attrs: dict[str, Any]) -> dict[str, Any]:
 def _products(x: Array, weight: Array, **attrs: Any) -> Array:
     if x.ndim == 3:
         return _products(x[:, :, None], weight[:, :, None], **as_2d(attrs))[:, :, 0]
-    shared = (x, weight, attrs["stride"], attrs["padding"], attrs["dilation"], attrs["groups"])
-    return (
-        _scattering(*shared, attrs["output_padding"])
-        if attrs["transposed"]
-        else _gathering(*shared)
-    )
-
-
-def _per_channel(bias: Array, x: Array) -> Array:
-    return bias.reshape(-1, *[1] * (x.ndim - 2))
+    return (_scattering if attrs["transposed"] else _gathering)(x, weight, **attrs)
 
 
 def convolution(x: Array, weight: Array, bias: Array | None, **attrs: Any) -> Array:
     result = _products(x, weight, **attrs)
-    return result if bias is None else result + _per_channel(bias, x)
+    return result if bias is None else result + per_channel(bias, x)
 
 
 def _meets_padding(shape: Shape, taps: Array, attrs: dict[str, Any]) -> Array:
@@ -142,7 +133,7 @@ def _bound(
     result: Array, x: Estimate, weight: Estimate, bias: Estimate | None, **attrs: Any
 ) -> Array:
     if bias:
-        bias = Estimate(_per_channel(bias.value, result), _per_channel(bias.error, result))
+        bias = Estimate(per_channel(bias.value, result), per_channel(bias.error, result))
     terms = _terms(x.value, weight.value, bias, **attrs)
     error = product_error(functools.partial(_products, **attrs), result, x, weight, bias, terms)
     wild = ~np.isfinite(weight.value + weight.error)

@@ -1,5 +1,6 @@
 """Ops that take positions from a tensor. With `wrap`, a negative index counts from the end."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from texeltwin.reference.estimate import (
 from texeltwin.reference.op import Meta, check_dims, common_dtype, declare, with_size
 
 INDEX_DTYPES = ("int64", "int32")
+_declare = functools.partial(declare, takes_indices=True)
 
 
 def _check_index(x: Meta, index: Meta, dim: int) -> None:
@@ -46,14 +48,7 @@ def _index_select_bound(_: Array, x: Estimate, index: Estimate, *, dim: int, wra
     return unjudged_where(doubt, index_select(x.error, index.value, dim=dim, wrap=wrap))
 
 
-declare(
-    "index_select",
-    DTYPES,
-    _index_select_shape,
-    index_select,
-    _index_select_bound,
-    takes_indices=True,
-)
+_declare("index_select", DTYPES, _index_select_shape, index_select, _index_select_bound)
 
 
 def _gather_shape(x: Meta, index: Meta, *, dim: int) -> Meta:
@@ -82,7 +77,7 @@ def _gather_bound(_: Array, x: Estimate, index: Estimate, *, dim: int) -> Array:
     return unjudged_where(index.error > 0, gather(x.error, index.value, dim=dim))
 
 
-declare("gather", DTYPES, _gather_shape, gather, _gather_bound, takes_indices=True)
+_declare("gather", DTYPES, _gather_shape, gather, _gather_bound)
 
 
 def _scatter_shape(x: Meta, index: Meta, source: Meta, *, dim: int) -> Meta:
@@ -103,7 +98,7 @@ def _scatter_bound(_: Array, x: Estimate, index: Estimate, source: Estimate, *, 
     return unjudged_where(index.error.any(), error)
 
 
-declare("scatter", DTYPES, _scatter_shape, scatter, _scatter_bound, takes_indices=True)
+_declare("scatter", DTYPES, _scatter_shape, scatter, _scatter_bound)
 
 
 def scatter_add(x: Array, index: Array, source: Array, *, dim: int) -> Array:
@@ -126,4 +121,4 @@ def _scatter_add_bound(
     return unjudged_where(index.error.any(), error)
 
 
-declare("scatter_add", DTYPES, _scatter_shape, scatter_add, _scatter_add_bound, takes_indices=True)
+_declare("scatter_add", DTYPES, _scatter_shape, scatter_add, _scatter_add_bound)

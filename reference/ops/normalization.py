@@ -1,6 +1,8 @@
 """Softmax and the norms. A weight or bias may be None."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from texeltwin.reference.op import (
     declare,
     error_of,
     fp32,
+    per_channel,
 )
 from texeltwin.reference.ops.reduction import (
     deviations,
@@ -73,17 +76,6 @@ def _log_softmax_sharing(result: Array, x: Estimate, *, dim: int) -> Sharing:
     return Sharing((dim,), [np.ones(result.shape)], 2 * _exponent_error(x, result))
 
 
-declare(
-    "log_softmax",
-    FLOATS,
-    same_shape,
-    log_softmax,
-    _log_softmax_bound,
-    terms=length_along,
-    sharing=_log_softmax_sharing,
-)
-
-
 def softmax(x: Array, *, dim: int) -> Array:
     powers = np.exp(_below_peak(x, dim))
     return np.asarray(powers / powers.sum(dim, keepdims=True))
@@ -102,15 +94,12 @@ def _softmax_sharing(result: Array, x: Estimate, *, dim: int) -> Sharing:
     return Sharing((dim,), [result], result * np.expm1(slack) + TINY)
 
 
-declare(
-    "softmax",
-    FLOATS,
-    same_shape,
-    softmax,
-    _softmax_bound,
-    terms=length_along,
-    sharing=_softmax_sharing,
-)
+def _declare_softmax(name: str, value: Any, bound: Any, sharing: Any) -> None:
+    declare(name, FLOATS, same_shape, value, bound, terms=length_along, sharing=sharing)
+
+
+_declare_softmax("log_softmax", log_softmax, _log_softmax_bound, _log_softmax_sharing)
+_declare_softmax("softmax", softmax, _softmax_bound, _softmax_sharing)
 
 
 def _norm_shape(
@@ -179,17 +168,6 @@ def _norm_sharing(
     return Sharing(dims, [centred * weight.value, *shift], error)
 
 
-declare(
-    "rms_norm",
-    FLOATS,
-    _norm_shape,
-    rms_norm,
-    _rms_norm_bound,
-    terms=_row_size,
-    sharing=_norm_sharing,
-)
-
-
 def layer_norm(
     x: Array, weight: Array | None, bias: Array | None, *, rank: int, eps: float
 ) -> Array:
@@ -214,39 +192,29 @@ def _layer_norm_bound(
     return error_of(formula if bias is None else fp32("add", formula, bias), result)
 
 
-declare(
-    "layer_norm",
-    FLOATS,
-    _norm_shape,
-    layer_norm,
-    _layer_norm_bound,
-    terms=_row_size,
-    sharing=_norm_sharing,
-)
+_declare_norm = functools.partial(declare, terms=_row_size, sharing=_norm_sharing)
+_declare_norm("rms_norm", FLOATS, _norm_shape, rms_norm, _rms_norm_bound)
+_declare_norm("layer_norm", FLOATS, _norm_shape, layer_norm, _layer_norm_bound)
 
 
-def _batch_norm_shape(x: Meta, *per_channel: Meta, eps: float) -> Meta:
-    require(len(x.shape) >= 2 and len(per_channel) == 4, "needs channels and their four vectors")
-    for operand in per_channel:
+def _batch_norm_shape(x: Meta, *vectors: Meta, eps: float) -> Meta:
+    require(len(x.shape) >= 2 and len(vectors) == 4, "needs channels and their four vectors")
+    for operand in vectors:
         require(operand.shape == x.shape[1:2], f"shape {operand.shape} is not dim 1 of {x.shape}")
-    return Meta(x.shape, common_dtype(x, *per_channel))
-
-
-def _per_channel(vector: Array, x: Array) -> Array:
-    return vector.reshape(vector.shape + (1,) * (x.ndim - 2))
+    return Meta(x.shape, common_dtype(x, *vectors))
 
 
 def batch_norm(
     x: Array, weight: Array, bias: Array, means: Array, variances: Array, *, eps: float
 ) -> Array:
-    scale = _per_channel(weight / np.sqrt(variances + eps), x)
-    return np.asarray((x - _per_channel(means, x)) * scale + _per_channel(bias, x))
+    scale = per_channel(weight / np.sqrt(variances + eps), x)
+    return np.asarray((x - per_channel(means, x)) * scale + per_channel(bias, x))
 
 
 def _batch_norm_bound(result: Array, x: Estimate, *vectors: Estimate, eps: float) -> Array:
     """That of x * scale + shift, which also covers subtracting the mean first."""
     weight, bias, centre, var = (
-        Estimate(_per_channel(v.value, x.value), _per_channel(v.error, x.value), v.given)
+        Estimate(per_channel(v.value, x.value), per_channel(v.error, x.value), v.given)
         for v in vectors
     )
     scale = fp32("div", weight, fp32("sqrt", fp32("add", var, float(eps))))

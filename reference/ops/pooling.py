@@ -9,17 +9,20 @@ import numpy as np
 from texeltwin.reference.dtypes import FLOATS, NUMBERS, Array, Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.estimate import ULP, Estimate, finite_size
+from texeltwin.reference.layout import ceil_div
 from texeltwin.reference.op import Meta, check_rank, declare
 from texeltwin.reference.ops.convolution import span, windows
 from texeltwin.reference.ops.movement import pad
 from texeltwin.reference.ops.reduction import extreme_error, position_error, sum_error
+
+declare_image_op = functools.partial(declare, takes_images=True)
 
 
 def _pooled(
     size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool
 ) -> int:
     room = size + 2 * padding - span(kernel, dilation)
-    count = (room + (stride - 1) * ceil_mode) // stride + 1
+    count = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
     # A window may not start in the padding at the far end.
     return count - (ceil_mode and (count - 1) * stride >= size + padding)
 
@@ -47,24 +50,15 @@ def _shape(
     return Meta(x.shape[:-2] + sizes, x.dtype)
 
 
-def _windows(
-    x: Array,
-    fill: Any,
-    *,
-    kernel: Shape,
-    stride: Shape,
-    padding: Shape,
-    ceil_mode: bool,
-    dilation: Shape = (1, 1),
-) -> Array:
+def _windows(x: Array, fill: Any, *, dilation: Shape = (1, 1), **attrs: Any) -> Array:
     """[..., output row, output column, element of the window], with `fill` outside x."""
-    counts = map(_pooled, x.shape[-2:], kernel, stride, padding, dilation, [ceil_mode] * 2)
+    kernel, stride, padding = attrs["kernel"], attrs["stride"], attrs["padding"]
+    counts = map(_pooled, x.shape[-2:], kernel, stride, padding, dilation, [attrs["ceil_mode"]] * 2)
     ends = [(n - 1) * s + span(k, d) for n, s, k, d in zip(counts, stride, kernel, dilation)]
     after = tuple(end - size - border for end, size, border in zip(ends, x.shape[-2:], padding))
     batch = (0,) * (x.ndim - 2)
-    view = windows(
-        pad(x, fill, before=batch + padding, after=batch + after), kernel, stride, dilation
-    )
+    padded = pad(x, fill, before=batch + padding, after=batch + after)
+    view = windows(padded, kernel, stride, dilation)
     return view.reshape(*view.shape[:-2], kernel[0] * kernel[1])
 
 
@@ -86,7 +80,7 @@ def _max_bound(result: Array, x: Estimate, **attrs: Any) -> Array:
     return error if result.dtype.kind == "f" else error + _empty_windows(x.value, **attrs)
 
 
-declare("max_pool2d", NUMBERS, _shape, max_pool2d, _max_bound, takes_images=True)
+declare_image_op("max_pool2d", NUMBERS, _shape, max_pool2d, _max_bound)
 
 
 def max_pool2d_indices(x: Array, **attrs: Any) -> Array:
@@ -104,13 +98,12 @@ def _indices_bound(_: Array, x: Estimate, **attrs: Any) -> Array:
     return position_error(values, errors, -1) + _empty_windows(x.value, **attrs)
 
 
-declare(
+declare_image_op(
     "max_pool2d_indices",
     NUMBERS,
     functools.wraps(_shape)(lambda x, **attrs: Meta(_shape(x, **attrs).shape, "int64")),
     max_pool2d_indices,
     _indices_bound,
-    takes_images=True,
     gives_indices=True,
 )
 
@@ -140,33 +133,25 @@ def _divisors(x: Array, *, count_include_pad: bool, divisor: int | None, **windo
             np.arange(_pooled(size, kernel, stride, padding, 1, window["ceil_mode"])) * stride
             - padding
         )
-        border = padding * count_include_pad
+        border = padding if count_include_pad else 0
         counts.append(np.minimum(starts + kernel, size + border) - np.maximum(starts, -border))
     return np.outer(*counts)
 
 
-def _window_sums(x: Array, *, count_include_pad: bool, divisor: int | None, **window: Any) -> Array:
-    return np.asarray(_windows(x, 0, **window).sum(-1))
-
-
 def avg_pool2d(x: Array, **attrs: Any) -> Array:
-    return np.asarray(_window_sums(x, **attrs) / _divisors(x, **attrs))
+    return np.asarray(_windows(x, 0, **attrs).sum(-1) / _divisors(x, **attrs))
 
 
 def _avg_bound(result: Array, x: Estimate, **attrs: Any) -> Array:
-    error = sum_error(lambda a: _window_sums(a, **attrs), x)
+    error = sum_error(lambda a: _windows(a, 0, **attrs).sum(-1), x)
     return np.asarray(error / np.abs(_divisors(x.value, **attrs)) + 4 * ULP * finite_size(result))
 
 
-declare(
-    "avg_pool2d",
-    FLOATS,
-    _avg_shape,
-    avg_pool2d,
-    _avg_bound,
-    terms=lambda x, *, kernel, **_: math.prod(kernel),
-    takes_images=True,
-)
+def _avg_terms(x: Meta, *, kernel: Shape, **_: Any) -> int:
+    return math.prod(kernel)
+
+
+declare_image_op("avg_pool2d", FLOATS, _avg_shape, avg_pool2d, _avg_bound, terms=_avg_terms)
 
 
 def resized_shape(x: Meta, *, size: Shape, **_: Any) -> Meta:
@@ -200,12 +185,11 @@ def _adaptive_terms(x: Meta, *, size: Shape) -> int:
     return math.prod(min(n // max(count, 1) + 2, n) for n, count in zip(x.shape[-2:], size))
 
 
-declare(
+declare_image_op(
     "adaptive_avg_pool2d",
     FLOATS,
     resized_shape,
     adaptive_avg_pool2d,
     _adaptive_bound,
     terms=_adaptive_terms,
-    takes_images=True,
 )

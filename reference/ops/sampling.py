@@ -7,8 +7,8 @@ import numpy as np
 from texeltwin.reference.dtypes import FLOATS, NUMBERS, Array, Shape
 from texeltwin.reference.errors import require
 from texeltwin.reference.estimate import FLOAT32_MAX, TINY, ULP, Estimate, unjudged_where
-from texeltwin.reference.op import Meta, check_rank, common_dtype, declare
-from texeltwin.reference.ops.pooling import max_pool2d, resized_shape
+from texeltwin.reference.op import Meta, check_rank, common_dtype
+from texeltwin.reference.ops.pooling import declare_image_op, max_pool2d, resized_shape
 
 GRID_MODES = ("bilinear", "nearest", "bicubic")
 GRID_PADDINGS = ("zeros", "border", "reflection")
@@ -45,7 +45,7 @@ def upsample_nearest2d(x: Array, *, size: Shape, scales: Scales) -> Array:
     return x
 
 
-declare("upsample_nearest2d", NUMBERS, resized_shape, upsample_nearest2d, takes_images=True)
+declare_image_op("upsample_nearest2d", NUMBERS, resized_shape, upsample_nearest2d)
 
 
 def _sources(size: int, count: int, scale: float | None, align_corners: bool) -> Array:
@@ -91,14 +91,7 @@ def _bilinear_bound(
     return unjudged_where(slack >= 1, error)
 
 
-declare(
-    "upsample_bilinear2d",
-    FLOATS,
-    resized_shape,
-    upsample_bilinear2d,
-    _bilinear_bound,
-    takes_images=True,
-)
+declare_image_op("upsample_bilinear2d", FLOATS, resized_shape, upsample_bilinear2d, _bilinear_bound)
 
 
 def _grid_shape(x: Meta, grid: Meta, *, mode: str, padding: str, align_corners: bool) -> Meta:
@@ -157,10 +150,8 @@ def _read(x: Array, rows: Array, columns: Array) -> Array:
 
 
 def grid_sampler_2d(x: Array, grid: Array, **attrs: Any) -> Array:
-    rows, columns = (
-        _taps(grid[..., 1], x.shape[2], **attrs),
-        _taps(grid[..., 0], x.shape[3], **attrs),
-    )
+    rows = _taps(grid[..., 1], x.shape[2], **attrs)
+    columns = _taps(grid[..., 0], x.shape[3], **attrs)
     terms = (_read(x, row, column) * (a * b)[:, None] for row, a in rows for column, b in columns)
     return np.asarray(sum(terms))
 
@@ -188,12 +179,4 @@ def _grid_bound(
     return unjudged_where(doubt[:, None], error)
 
 
-declare(
-    "grid_sampler_2d",
-    FLOATS,
-    _grid_shape,
-    grid_sampler_2d,
-    _grid_bound,
-    jumps=True,
-    takes_images=True,
-)
+declare_image_op("grid_sampler_2d", FLOATS, _grid_shape, grid_sampler_2d, _grid_bound, jumps=True)

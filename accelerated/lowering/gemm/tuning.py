@@ -92,7 +92,6 @@ def dispatch_product(
     inputs: Mapping[str, Access],
     params: Mapping[str, Any],
     wide: bool,
-    **defines: Any,
 ) -> None:
     """`wide` says that both factors can be read eight elements at a time."""
     limits, profile = ctx.limits, ctx.profile
@@ -109,7 +108,7 @@ def dispatch_product(
     if per_pass * tile.passes(product) > ctx.max_loops:
         tile, per_pass = _deepest(ctx)
     shape, macros = settings(tile, ctx.specialized, room)
-    defines = macros | defines | {"WIDE": int(ctx.always("wide", wide) and tile.side > 0)}
+    defines: dict[str, Any] = macros | {"WIDE": int(ctx.always("wide", wide) and tile.side > 0)}
     params = {**product._asdict(), **shape, **params}
     # For tests only: otherwise just large workgroups would add up their sums in several rounds.
     if ctx.choose("rounds", (False, True), lambda: False) and tile.rows * tile.columns <= 16:
