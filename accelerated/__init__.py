@@ -1,1 +1,1 @@
-"""The Vulkan twin."""
+"""The Vulkan backend."""

@@ -28,7 +28,7 @@ from texeltwin.reference.rewrite import pruned
 
 # Folding makes no constant larger than this, unless its operands were that large already.
 FOLD_LIMIT = 2**20
-# In all it makes 64 times that, and this many elements for each that it was given.
+# All folding together may make 64 times that, plus this many elements for each constant element.
 _FOLDS_PER_ELEMENT = 16
 
 
@@ -39,7 +39,7 @@ class Symbol:
     builder: "Builder" = field(repr=False)
     name: str
     # Its value with the inputs at their largest.
-    bound: int
+    at_largest: int
 
     def __add__(self, other: "Size") -> "Size":
         return self if other == 0 else self.builder.integer("sym_add", self, other)
@@ -68,19 +68,19 @@ Size = int | Symbol
 
 @dataclass(frozen=True)
 class Formula:
-    """A float or a truth value that follows from symbolic integers. The graph holds neither."""
+    """A float or bool computed from symbolic integers. It is kept as text, and is not a node."""
 
     builder: "Builder" = field(repr=False)
     text: str
     # Its value with the inputs at their largest.
-    bound: float | bool
+    at_largest: float | bool
 
     def operand(self) -> "Operand":
-        """A truth value as an integer, or a float as a tensor of rank 0."""
+        """Add the formula to the graph: a bool as an integer, or a float as a tensor of rank 0."""
         b = self.builder
-        if isinstance(self.bound, bool):
+        if isinstance(self.at_largest, bool):
             return b.integer_formula(f"1 if {self.text} else 0")
-        # An integer over a power of two, both of which fp32 holds exactly.
+        # The float is an integer over a power of two, both of which fp32 holds exactly.
         unit = f"2 ** max(0, min(24 - exponent({self.text}), 62))"
         whole = b.integer_formula(f"round(({self.text}) * {unit})")
         return scalar(b, whole, "float32").op("div", b.integer_formula(unit))
@@ -90,7 +90,7 @@ class Formula:
 class Tensor:
     builder: "Builder" = field(repr=False)
     name: str
-    # Its upper bound. A size that goes into the graph must come from `size` instead.
+    # Its largest shape. A size that goes into the graph must come from `size` instead.
     shape: Shape
     dtype: str
     # The module that asked for it in float32, if any did (spans.py).
@@ -125,7 +125,7 @@ class Tensor:
         return self if dtype in (None, self.dtype) else self.op("cast", dtype=dtype)
 
 
-# What an elementwise op takes.
+# An operand of an elementwise op.
 Operand = Tensor | Symbol | Scalar
 
 
@@ -146,7 +146,7 @@ def _attribute(value: Any) -> Any:
 
 class Builder:
     def __init__(self) -> None:
-        # Given to each new node.
+        # The origin, such as a module path, that each new node is given.
         self.origin = ""
         self.constants: dict[str, Array] = {}
         self._inputs: list[Input | IntInput] = []
@@ -162,7 +162,7 @@ class Builder:
         self._fold_room = 64 * FOLD_LIMIT
         self._guards: dict[str, Guard] = {}
         self._producers: dict[str, Node] = {}
-        # The nodes that stay in fp32, and, while spans.py watches a call, those that it uses.
+        # For spans.py: the nodes that stay in fp32, and those of the call that it is watching.
         self.fp32: set[str] = set()
         self.recorded: dict[str, Node] | None = None
 
@@ -189,7 +189,7 @@ class Builder:
         self._metas[x.name] = meta
 
     def constant(self, array: Array, name: str = "constant") -> Tensor:
-        """The graph keeps `array` itself, so the caller must not change it later."""
+        """Add a constant. The array is not copied, so the caller must not change it later."""
         name = self._fresh(name)
         self.constants[name] = array
         if 0 not in array.strides:  # A broadcast array may be far larger than its data.
@@ -198,7 +198,7 @@ class Builder:
         return self._tensor(name)
 
     def state(self, start: Array, name: str = "state") -> Tensor:
-        """A tensor that lasts between runs. `update` says what it becomes."""
+        """Add a tensor that lasts between runs. `update` sets its next value."""
         name = self._fresh(name)
         self._states[name] = State(name, start, name)
         self._metas[name] = Meta(start.shape, dtype_of(start))
@@ -208,7 +208,7 @@ class Builder:
         self._states[state.name] = State(state.name, self._states[state.name].start, value.name)
 
     def overwrite(self, x: Tensor, value: Tensor) -> None:
-        """For the ops that write into an operand. A constant that is written becomes a state."""
+        """Record that an op wrote `value` into `x`. A constant that is written becomes a state."""
         name = next((old for old, new in self._overwritten.items() if new == x), x.name)
         if name in self.constants:
             if name in self._folded_from:
@@ -224,47 +224,47 @@ class Builder:
 
     def element_of_input(self, x: Tensor) -> tuple[Tensor, int] | None:
         """The input and flat index that a tensor of one integer was picked from, if any."""
-        steps, name = [], x.name
+        moves, name = [], x.name
         while (node := self._producers.get(name)) and node.needs == node.inputs[:1]:
             name = node.needs[0]
             if node.definition.converts and self._metas[name].dtype in INTEGERS:
                 continue
             if not OPS[node.op].moves:
                 return None
-            steps.append(node)
+            moves.append(node)
         source = self._tensor(name)
         if all(name != x.name for x in self._inputs) or math.prod(source.shape) > FOLD_LIMIT:
             return None
         places = np.arange(math.prod(source.shape)).reshape(source.shape)
-        for node in reversed(steps):
+        for node in reversed(moves):
             places = OPS[node.op].value(np.asarray(places), **node.attrs)
         if name not in self._varying or places.item() == 0:
             return source, places.item()
-        if source.rank == len(steps) == 1 and steps[0].definition.selects:
-            return source, steps[0].attrs["index"]
+        if source.rank == len(moves) == 1 and moves[0].definition.selects:
+            return source, moves[0].attrs["index"]
         return None
 
     def op(self, op: str, *operands: Operand | None, **attrs: Any) -> Tensor:
         """Add a core op. Attributes may hold Symbols."""
-        return self._tensor(self._shared(op, operands, attrs))
+        return self._tensor(self._find_or_add(op, operands, attrs))
 
     def integer(self, op: str, *operands: Tensor | Size, **attrs: Any) -> Size:
         """Add one of the ops that give a symbolic integer."""
         if all(isinstance(x, int) for x in operands):
             return INTEGER_OPS[op](*operands)
-        name = self._shared(op, operands, attrs)
+        name = self._find_or_add(op, operands, attrs)
         return Symbol(self, name, self._metas[name])
 
     def formula(self, text: str) -> Symbol | Formula | Scalar:
-        """Python's arithmetic on the symbolic integers that the text names."""
-        bound = compute(text, self._metas)
+        """Add Python arithmetic, given as text, on the symbolic integers that it names."""
+        value = compute(text, self._metas)
         if not variables(text):
-            return bound
-        return self.integer_formula(text) if type(bound) is int else Formula(self, text, bound)
+            return value
+        return self.integer_formula(text) if type(value) is int else Formula(self, text, value)
 
     def integer_formula(self, text: str) -> Symbol:
         operands = [Symbol(self, name, self._metas[name]) for name in variables(text)]
-        name = self._shared("sym_formula", operands, {"text": text})
+        name = self._find_or_add("sym_formula", operands, {"text": text})
         return Symbol(self, name, self._metas[name])
 
     def guard(self, condition: str, reason: str) -> None:
@@ -283,7 +283,7 @@ class Builder:
             require(compute(condition, {}), reason)
 
     def dtype(self, name: str) -> str | None:
-        """None for a symbolic integer."""
+        """The dtype of a value, or None for a symbolic integer."""
         meta = self._metas[name]
         return meta.dtype if isinstance(meta, Meta) else None
 
@@ -294,7 +294,7 @@ class Builder:
         )
 
     def place(self, x: Tensor, placement: Placement) -> Tensor:
-        """`x` stored so. It is a clone if `x` is already placed otherwise."""
+        """Give `x` a placement. The result is a clone if `x` already has another."""
         if self.placements.get(x.name, placement) != placement:
             x = self.clone(x)
         self.placements[x.name] = placement
@@ -308,13 +308,13 @@ class Builder:
         return self._sizes[x.name, dim]
 
     def know_size(self, x: Tensor, dim: int, size: Size) -> None:
-        """Say what a size always equals. Otherwise all may vary that depend on one that does."""
+        """Record what a size always equals. Otherwise it is taken to vary if any operand does."""
         self._sizes[x.name, dim] = size
         if all(isinstance(self._sizes.get((x.name, d)), int) for d in range(x.rank)):
             self._varying.discard(x.name)
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
-        """The validated graph, without what no output or state depends on."""
+        """The validated graph, without the nodes that no output or state depends on."""
         nodes = (replace(x, fp32=True) if k in self.fp32 else x for k, x in self._producers.items())
         graph = Graph(
             tuple(self._inputs),
@@ -336,7 +336,9 @@ class Builder:
             name = f"{name}_{len(self._metas)}"
         return name
 
-    def _shared(self, op: str, operands: Sequence[Operand | None], attrs: dict[str, Any]) -> str:
+    def _find_or_add(
+        self, op: str, operands: Sequence[Operand | None], attrs: dict[str, Any]
+    ) -> str:
         inputs = tuple(x.name if isinstance(x, Tensor | Symbol) else x for x in operands)
         attrs = {name: _attribute(value) for name, value in attrs.items()}
         # As text, because 1 == 1.0 and 0.0 == -0.0.
@@ -377,11 +379,11 @@ class Builder:
 
 
 def upper_bound(size: Size) -> int:
-    return size.bound if isinstance(size, Symbol) else size
+    return size.at_largest if isinstance(size, Symbol) else size
 
 
 def spelled(x: Formula | Symbol | Scalar) -> str:
-    """As part of a formula."""
+    """The text for a value within a formula."""
     if isinstance(x, Symbol):
         return x.name
     return f"({x.text})" if isinstance(x, Formula) else f"({x!r})"
@@ -391,8 +393,8 @@ def scalar(b: Builder, number: Symbol | Scalar, dtype: str) -> Tensor:
     return b.op("full", number, shape=(), dtype=dtype)
 
 
-def stand_in(b: Builder, shape: Sequence[Size], dtype: str) -> Tensor:
-    """For the result of an unsupported call. It takes no memory, and nothing folds it."""
+def dummy(b: Builder, shape: Sequence[Size], dtype: str) -> Tensor:
+    """A dummy result for an unsupported call. It takes no memory, and is never folded."""
     return b.clone(scalar(b, 0, dtype)).op("expand", shape=shape)
 
 

@@ -24,7 +24,7 @@ class _Truncating(ast.NodeTransformer):
 
 
 def formula_of(code: str) -> str:
-    """From Python as PyTorch prints it."""
+    """Our formula for a Python expression as PyTorch prints it."""
     return ast.unparse(parsed(_MODULE.sub("", code).replace(".size()[", ".shape[")))
 
 
@@ -43,7 +43,7 @@ def _key(path: str) -> str:
 
 
 def saved_guards(codes: Sequence[str], names: Mapping[str, str]) -> list[Guard]:
-    """From a saved program's code. `names` has each input's name by that of its placeholder.
+    """The guards in a saved program's code. `names` maps each placeholder to its input's name.
 
     Export names a placeholder after the argument's path, as in pair_0 for L['pair'][0].
     """
@@ -74,7 +74,7 @@ def dims_of(inputs: Inputs) -> Iterator[tuple[str, int | Dim]]:
 
 
 def root_of(size: str, dim: Dim) -> str:
-    """The symbol of a dim, in terms of its size."""
+    """A formula for the symbol of a dim, in terms of its size."""
     return (
         size if (dim.scale, dim.offset) == (1, 0) else f"(({size} - {dim.offset}) // {dim.scale})"
     )
@@ -92,7 +92,7 @@ def _ties(inputs: Inputs) -> Iterator[str]:
 
 
 def narrowing_guards(traced: Inputs, declared: Inputs) -> list[Guard]:
-    """The sizes that one trace fixed or tied, and that the declared inputs leave free."""
+    """Guards for the sizes that a trace fixed or tied together, but that are declared as free."""
     given = set(_ties(declared))
     return [
         Guard(x, f"torch.export traced only the shapes for which {x}")
@@ -109,7 +109,7 @@ def _small_dims(inputs: Inputs, least: int) -> Iterator[tuple[str, Dim, int]]:
 
 
 def small_size_guards(inputs: Inputs, least: int) -> list[Guard]:
-    """For a trace that took every size to be `least` or more, and so left no guard saying so."""
+    """Guards for a trace that assumed every size to be `least` or more, without recording it."""
     reason = "torch.export traced only such shapes, and the module does something else below that"
     return [
         Guard(f"{size} >= {end}", f"{size} must be at least {end}: {reason}")
@@ -118,9 +118,10 @@ def small_size_guards(inputs: Inputs, least: int) -> list[Guard]:
 
 
 def unchecked_size_guards(inputs: Inputs, declared: set[str]) -> list[Guard]:
-    """The same, with no module to ask. `declared` has the symbols whose ranges include 1.
+    """Guards against sizes 0 and 1, for a program whose module is not at hand to try them on.
 
-    For those a size of 1 only warns: the program's author allowed it, and a batch of 1 is common.
+    `declared` has the symbols whose ranges include 1. For those a size of 1 only warns: the
+    program's author allowed it, and a batch of 1 is common.
     """
     reason = (
         "torch.export does not record whether the code branches on a size of 0 or 1, so the graph "

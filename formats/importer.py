@@ -1,4 +1,4 @@
-"""What the readers of model files share: checked arrays, calls, and one list of what is lacking."""
+"""The core of every model reader: checked arrays, ATen calls, and a list of what is unsupported."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from texeltwin.formats.aten.movement import reshape
 from texeltwin.formats.aten.promotion import as_tensor, default_dtype
 from texeltwin.formats.aten.registry import Rule
 from texeltwin.formats.aten.symbolic import item, select_as_symint
-from texeltwin.formats.builder import Builder, Formula, Symbol, Tensor, stand_in
+from texeltwin.formats.builder import Builder, Formula, Symbol, Tensor, dummy
 from texeltwin.formats.unpacking import check_growth
 from texeltwin.reference.dtypes import DTYPES, Array
 from texeltwin.reference.errors import MALFORMED, Error, UnsupportedError, require
@@ -24,11 +24,11 @@ T = TypeVar("T")
 MAX_CALLS = 250_000
 # Equal weights are stored once, so a model that repeats a layer is larger than its file.
 _MAX_SHARING = 64
-# What a file says of a result: a tensor's upper bound and stored dtype, or None for an integer.
+# What a file says of a result: a tensor's largest shape and stored dtype, or None for an integer.
 Declared = Meta | None
-# A declared size that varies, and whose bound the file does not give.
+# A declared size that varies, and whose maximum the file does not give.
 UNKNOWN = -1
-# float32 stands for these. Each is given with the type that its bits are read as.
+# The dtypes that float32 replaces, each with the type that its bits are read as.
 REPLACED = {"float64": "float64", "bfloat16": "uint16"}
 
 
@@ -45,7 +45,7 @@ def choose_method(names: Sequence[str], wanted: str | None, usual: str) -> str:
 
 
 def bounded(sizes: Sequence[int]) -> tuple[int | Dim, ...]:
-    """For a file that gives upper bounds, but does not say which dims vary or are tied."""
+    """An input's dims, from a file that gives its largest shape but not which dims vary."""
     return tuple(Dim(0, size) if size > 1 else size for size in sizes)
 
 
@@ -54,7 +54,7 @@ def argument_names(rule: Rule) -> list[str]:
 
 
 class _TooSmallError(Exception):
-    """A tensor falls short of its declared bound. The argument is by how many elements."""
+    """A tensor is smaller than its declared shape. The argument is by how many elements."""
 
 
 class Importer:
@@ -63,10 +63,10 @@ class Importer:
         self.unsupported: dict[str, str] = {}
         self._replaced: set[str] = set()
         self._calls = 0
-        # What an integer read from an input is taken to be at the bounds. None is yet unknown.
+        # The value that an integer read from an input has at the largest shapes, if it is known.
         self._example = example
         self._reads_data = False
-        # The bytes of all constants, and by identity the buffers that they are read from.
+        # The bytes of all constants, those of the buffers that they are read from, and the buffers.
         self._asked = self._held = 0
         self._buffers: dict[int, object] = {}
 
@@ -79,7 +79,7 @@ class Importer:
         return stored if stored in DTYPES else "float32"
 
     def zeros(self, meta: Meta) -> Array:
-        """They take no memory, whatever size the file claims."""
+        """An array of zeros that takes no memory, whatever size the file claims."""
         return np.broadcast_to(np.zeros((), self.dtype(meta.dtype)), self._checked(meta).shape)
 
     def _checked(self, meta: Meta) -> Meta:
@@ -88,7 +88,7 @@ class Importer:
         return meta
 
     def charge(self, nbytes: int, data: bytes | memoryview) -> None:
-        """Count a constant. Any number of them may name the same bytes of the file."""
+        """Count a constant against the memory limit, since many may share the same bytes."""
         whole = memoryview(data).obj
         if id(whole) not in self._buffers:
             self._buffers[id(whole)] = whole
@@ -119,7 +119,7 @@ class Importer:
         return self.fit(self.builder.input(x), meta)
 
     def call(self, name: str, arguments: Sequence[Any], dtype: str | None = None) -> Any:
-        """An ATen call. With the result's stored `dtype`, any dtype argument is ignored."""
+        """Add an ATen call. With the result's stored `dtype`, any dtype argument is ignored."""
         found, given = aten.find(name), list(arguments)
         if found is None:
             raise UnsupportedError(name)
@@ -131,9 +131,9 @@ class Importer:
         return aten.call(self.builder, name, given, dtype and self.dtype(dtype))
 
     def step(self, origin: str, declared: Sequence[Declared], run: Callable[[], Any]) -> list[Any]:
-        """The results of one call in the file, held to what the file declares of them.
+        """Run one call of the file, and check its results against what the file declares.
 
-        An unsupported call is noted and stood in for, so that one error can list them all.
+        An unsupported call is noted and gives dummy results, so that one error can list them all.
         """
         self.builder.origin, self._calls = origin, self._calls + 1
         require(self._calls <= MAX_CALLS, f"it is past the limit of {MAX_CALLS} calls")
@@ -146,14 +146,14 @@ class Importer:
         except UnsupportedError as error:
             self.lacks(str(error))
         except (Error, *MALFORMED) as error:
-            if not self.unsupported:  # Otherwise a stand-in may be the cause.
+            if not self.unsupported:  # Otherwise a dummy result may be the cause.
                 reason = error if isinstance(error, Error) else f"malformed arguments ({error!r})"
                 raise Error(f"{origin}: {reason}" if origin else str(reason)) from None
-        return [self._stand_in(meta) if meta else 1 for meta in declared]
+        return [self._dummy(meta) if meta else 1 for meta in declared]
 
-    def _stand_in(self, meta: Meta) -> Tensor:
+    def _dummy(self, meta: Meta) -> Tensor:
         shape = [2 if size == UNKNOWN else size for size in meta.shape]
-        return stand_in(self.builder, shape, self.dtype(meta.dtype))
+        return dummy(self.builder, shape, self.dtype(meta.dtype))
 
     def fit(self, x: Tensor, meta: Meta) -> Tensor:
         """`x` in the declared dtype. A size that never varies must be the declared one."""
@@ -183,12 +183,12 @@ class Importer:
             raise UnsupportedError("these are not supported:\n  " + "\n  ".join(lines))
 
     def finish(self, outputs: Sequence[Any]) -> Graph:
-        """A number among the outputs becomes a tensor of rank 0. Anything else is left out."""
+        """The graph. A number among the outputs gets rank 0, and other objects are left out."""
         b = self.builder
         tensors = []
         for x in outputs:
             if isinstance(x, Formula):
-                tensors.append(as_tensor(b, x.operand(), default_dtype(x.bound)))
+                tensors.append(as_tensor(b, x.operand(), default_dtype(x.at_largest)))
             elif isinstance(x, Tensor | Symbol | int | float):
                 tensors.append(as_tensor(b, x, default_dtype(x)))
         graph = b.finish(tensors)
@@ -201,7 +201,7 @@ def imported(read: Callable[[Importer], Sequence[Any]]) -> Graph:
     """The graph whose outputs `read` gives.
 
     No file says how large an integer read from an input, such as a position, may be. It is taken to
-    be 0 at the bounds, unless that leaves a tensor short of its declared bound.
+    be 0 at the largest shapes, unless that leaves a tensor smaller than the file declares.
     """
 
     def attempt(example: int | None) -> Graph:

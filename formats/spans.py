@@ -1,9 +1,9 @@
 """Marks the nodes that stay in fp32 when a graph runs in fp16 (docs/pytorch.md).
 
-They are the steps inside one op, which PyTorch's kernels do in fp32, and the spans that begin at a
-model's own cast to float32. In an fp32 model, `.to(x.dtype)` is traced as just the same cast, so
-nothing shows where a span ends. It lasts while the module that began it is running, up to a product
-with a tensor from outside it.
+They are the nodes inside one ATen op, which PyTorch's kernels compute in fp32, and those in a span:
+the calls that follow a model's own cast to float32. In an fp32 model, `.to(x.dtype)` is traced as
+the same cast, so nothing shows where a span ends. It is taken to last while the module that began
+it is running, up to a product with a tensor from outside the span.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +15,9 @@ from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.graph import Node
 from texeltwin.reference.ops import OPS
 
-# Their dtype argument says nothing about precision.
+# The dtype argument of these ops says nothing about precision.
 _FILLS = ("empty", "full", "ones", "scalar_tensor", "zeros")
-# No step of these is larger or finer than their result, and common networks are full of them.
+# Inside these ops nothing needs more range or precision than the result, and they are common.
 _FINE_IN_FP16 = ("group_norm", "instance_norm", "native_group_norm", "pow")
 
 
@@ -40,15 +40,15 @@ def _continued(b: Builder, floats: Sequence[Tensor], multiplies: bool) -> str | 
     outside = [x for x in floats if not reaches(x)]
     if not spans or (multiplies and outside):
         return None
-    # A submodule leaves it on meeting another tensor, or all later layers would be in it.
+    # A submodule leaves the span on meeting another tensor, or all later layers would be in it.
     joins = here not in spans and any(x.data is None for x in outside)
     return None if joins else min(spans, key=len)
 
 
-def _inner_steps(b: Builder, nodes: Sequence[Node]) -> set[str]:
-    """The nodes of one call that compute on what another of them computed, and those others."""
+def _inner_nodes(b: Builder, nodes: Sequence[Node]) -> set[str]:
+    """The nodes of one call that must be fp32, lest a result be rounded and then computed on."""
     computed: set[str] = set()
-    steps: set[str] = set()
+    inner: set[str] = set()
     for node in nodes:
         op, follows = node.definition, [x in computed for x in node.needs if b.dtype(x) in FLOATS]
         if op.is_product:
@@ -57,20 +57,20 @@ def _inner_steps(b: Builder, nodes: Sequence[Node]) -> set[str]:
             rounds = not (op.moves or op.fills or op.converts)
         # A float that is cast to an integer may be a position, which fp16 would move.
         if any(follows) and (rounds or (op.converts and b.dtype(node.output) not in FLOATS)):
-            steps.add(node.output)
+            inner.add(node.output)
         if rounds or (any(follows) and not op.is_product):
             computed.add(node.output)
     for node in reversed(nodes):
-        if node.output in steps:
-            steps.update(x for x in node.needs if x in computed or b.dtype(x) in FLOATS)
+        if node.output in inner:
+            inner.update(x for x in node.needs if x in computed or b.dtype(x) in FLOATS)
         if node.definition.is_product and node.output not in computed:
-            steps.discard(node.output)
-    return steps & {node.output for node in nodes}
+            inner.discard(node.output)
+    return inner & {node.output for node in nodes}
 
 
 def marked(b: Builder, op: str, arguments: Sequence[Any], call: Callable[[], Any]) -> Any:
-    """The result of one call of the model, with its nodes marked. `call` adds them."""
-    if b.recorded is not None:  # It is a step of another call.
+    """Run `call`, which adds the nodes of one ATen call, and mark those that stay in fp32."""
+    if b.recorded is not None:  # This call is a part of another.
         return call()
     b.recorded = recorded = dict[str, Node]()
     try:
@@ -86,9 +86,9 @@ def marked(b: Builder, op: str, arguments: Sequence[Any], call: Callable[[], Any
     elif span is None and not any(fill in stem for fill in _FILLS):
         # PyTorch also makes float32 from integers, whatever the model's dtype.
         span = b.origin if "float32" in given or not floats else None
-    # A float that follows from sizes is a Python number in the model, so it too is never rounded.
+    # A float computed from sizes is a Python number in the model, so it too is never rounded.
     if span is not None or any(isinstance(x, Formula) for x in given):
         b.fp32.update(node.output for node in nodes)
     elif stem not in _FINE_IN_FP16:
-        b.fp32 |= _inner_steps(b, nodes)
+        b.fp32 |= _inner_nodes(b, nodes)
     return map_nested(lambda x: replace(x, span=span) if isinstance(x, Tensor) else x, result)

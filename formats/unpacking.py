@@ -28,7 +28,7 @@ def check_zip(archive: zipfile.ZipFile, held: int, growth: int = DEFLATE_GROWTH)
 
 
 def read_npy(data: bytes) -> Array:
-    """NumPy alone would allocate whatever shape the header claims."""
+    """Read a .npy file. NumPy alone would allocate whatever shape the header claims."""
     file = io.BytesIO(data)
     first_version = npy.read_magic(file) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(

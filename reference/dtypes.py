@@ -29,6 +29,6 @@ def widen(array: Array | Scalar) -> Array:
 
 
 def narrow(array: Array, dtype: str) -> Array:
-    """Store as PyTorch does: floats round and overflow to infinity, and integers wrap."""
+    """Cast as PyTorch does: floats round and overflow to infinity, and integers wrap."""
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(array).astype(dtype, copy=False)

@@ -1,4 +1,4 @@
-"""Writing a file so that no reader, no kill and no full disk ever finds or leaves half of it."""
+"""Writes a file atomically, so that a killed process or a full disk never leaves half of one."""
 
 import os
 import uuid
@@ -9,13 +9,13 @@ def write_atomically(path: Path, data: bytes) -> None:
     if path.exists() and not path.is_file():  # A pipe, or /dev/null, must stay what it is.
         path.write_bytes(data)
         return
-    target = path.resolve()  # And so must a link.
-    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
+    target = path.resolve()  # A symbolic link must also stay one.
+    temporary = target.with_name(f".{uuid.uuid4().hex}.draft")
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        draft.write_bytes(data)
-        os.replace(draft, target)
+        temporary.write_bytes(data)
+        os.replace(temporary, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -41,7 +41,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (abs, max, min, round)},
     **{name: getattr(math, name) for name in _MATH.split()},
     "float": float,
-    # That of the least power of two above the number.
+    # The exponent of the least power of two above the number.
     "exponent": lambda x: math.frexp(x)[1],
 }
 Values = Mapping[str, Any]
@@ -104,7 +104,7 @@ def _function(text: str) -> Compiled:
 
 @functools.lru_cache(4096)
 def variables(text: str) -> tuple[str, ...]:
-    """The names of the integers and tensors that it reads. This also validates it."""
+    """The names of the integers and tensors that a formula reads. This also validates it."""
     _function(text)
     parts = list(ast.walk(parsed(text)))
     called = {id(x.func) for x in parts if isinstance(x, ast.Call)}
@@ -113,7 +113,7 @@ def variables(text: str) -> tuple[str, ...]:
 
 
 def compute(text: str, values: Values) -> Scalar:
-    """`values` has an integer, or something with a shape, for each of its variables."""
+    """Evaluate a formula. `values` has an integer, or anything with a shape, for each variable."""
     try:
         result: Scalar = _function(text)(values)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -25,13 +25,13 @@ MAX_NUMEL = 2**30
 
 # The name of a tensor or symbolic integer, a plain number, or an operand left out.
 Operand = str | Scalar | None
-# What is known of every value without its data.
+# By name: the Meta of each tensor, and the value of each symbolic integer.
 Metas = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Sym:
-    """In an attribute, the value of the named symbolic integer."""
+    """A reference to a symbolic integer, in a node's attribute."""
 
     name: str
 
@@ -76,7 +76,7 @@ class Node:
 
     @cached_property
     def form(self) -> str:
-        """Nodes of one form compute the same function of their `needs`."""
+        """A key that is equal for nodes which compute the same function of their `needs`."""
         attrs = self.attrs_in(dict.fromkeys(self.symbols, Sym("")))
         return repr((self.op, ["" if isinstance(x, str) else x for x in self.inputs], attrs))
 
@@ -87,7 +87,7 @@ class Node:
         return {name: _resolve(attr, metas) for name, attr in self.attrs.items()}
 
     def infer(self, metas: Metas, data: Mapping[str, Array] = {}) -> Meta | int:
-        """What it gives. `data` holds the graph's inputs, for the integers read from them."""
+        """The result's Meta or integer. `data` has the inputs that integers are read from."""
         known = data if self.reads_data and self.inputs[0] in data else metas
         operands = [known[x] if isinstance(x, str) else x for x in self.inputs]
         try:
@@ -100,14 +100,14 @@ class Node:
         return result
 
     def working_dtype(self, metas: Metas) -> str:
-        """The dtype that it computes on, which plain numbers among its operands take too."""
+        """The dtype that the node computes in. Plain numbers among its operands take it too."""
         first = (metas[x] for x in self.inputs if isinstance(x, str))
         by_result = self.definition.typed_by_result
         tensor = None if by_result else next((x for x in first if isinstance(x, Meta)), None)
         return (tensor or metas[self.output]).dtype
 
     def terms(self, metas: Metas) -> int:
-        """How many elements it combines into one, at most."""
+        """The most elements that the node combines into one."""
         count = self.definition.terms
         operands = (metas[x] if isinstance(x, str) else x for x in self.inputs)
         return max(count(*operands, **self.attrs_in(metas)), 1) if count else 1
@@ -143,13 +143,13 @@ class State:
 
 @dataclass(frozen=True)
 class Guard:
-    """A condition on shapes and symbolic integers, without which the graph is not the model."""
+    """A condition on shapes and symbolic integers, outside which the graph may be wrong."""
 
     # A formula, such as "x.shape[0] % 4 != 0".
     condition: str
     # What to tell a caller who breaks it.
     reason: str
-    # The graph may still be the model where this is false, so such a run only gets a warning.
+    # The graph may still be right where the condition is false, so such a run is only warned of.
     warns: bool = False
 
     @property
@@ -226,7 +226,7 @@ class Graph:
 
     @property
     def arrays(self) -> dict[str, Array]:
-        """The constants, and the start of each state."""
+        """The constants, and the start value of each state."""
         return {**self.constants, **{state.name: state.start for state in self.states}}
 
     @cached_property
@@ -239,9 +239,9 @@ class Graph:
 
     @cached_property
     def bounds(self) -> Metas:
-        """Every value with the inputs at their largest. Computing this validates the graph."""
+        """Every value's Meta or integer at the largest input shapes. This validates the graph."""
         self._check_names()
-        # Memory is sized there even if a guard keeps any run from being there.
+        # Memory is sized for the largest shapes, even if a guard forbids running at them.
         metas = self._infer(self.largest_sizes, ())
         for name in (*self._stored, *(x.name for x in self.inputs if isinstance(x, Input))):
             check_limits(metas[name])

@@ -1,4 +1,4 @@
-"""What a graph accepts, and the checks on what a caller passes."""
+"""A graph's inputs with their ranges of sizes, and the checks on a caller's arguments."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from texeltwin.reference.op import Meta
 class Dim:
     """A size from `low` to `high` that is `scale * symbol + offset`.
 
-    Dims with one symbol are tied. An empty symbol ties nothing.
+    Dims with the same symbol must agree on its value. An empty symbol is shared with no other.
     """
 
     low: int
@@ -35,7 +35,7 @@ class Input:
 
     @cached_property
     def shape(self) -> Shape:
-        """Its upper bound."""
+        """The largest shape that the input may have."""
         return tuple(dim.high if isinstance(dim, Dim) else dim for dim in self.dims)
 
 
@@ -49,7 +49,7 @@ class IntInput:
 
 
 def smaller_sizes(inputs: Sequence[Input | IntInput]) -> list[tuple[Shape | int, ...]]:
-    """A few sets of sizes below the bounds: just under, halfway down, and the least."""
+    """A few sets of input sizes below the largest: just under, halfway down, and the least."""
 
     def lower(dim: int | Dim | IntInput, steps: Callable[[int], int]) -> int:
         if isinstance(dim, int):
@@ -75,7 +75,7 @@ def _check_count(inputs: Sequence[Input | IntInput], given: Sequence[object]) ->
 
 
 def check_sizes(inputs: Sequence[Input | IntInput], given: Sequence[Shape | int]) -> dict[str, Any]:
-    """Each input's Meta or integer, if all are within their bounds and ties."""
+    """Each input's Meta or integer. Raises unless all are in range, and shared symbols agree."""
     _check_count(inputs, given)
     metas: dict[str, Any] = {}
     symbols: dict[str, tuple[int, str]] = {}
@@ -134,7 +134,7 @@ def _as_array(x: Input, given: Any, replaced: Sequence[str]) -> Array:
 def as_arguments(
     inputs: Sequence[Input | IntInput], given: Sequence[Any], replaced: Sequence[str] = ()
 ) -> list[Array | int]:
-    """Arrays of the declared dtypes, and integers. `replaced` dtypes may stand for float32."""
+    """A caller's values as arrays and integers. A dtype in `replaced` is accepted for float32."""
     _check_count(inputs, given)
     return [
         _as_integer(x, value) if isinstance(x, IntInput) else _as_array(x, value, replaced)

@@ -1,7 +1,7 @@
 """Where each element of a tensor lies in a buffer or a texture.
 
 Sizes, strides, dim orders and indices are in PyTorch order. `packed_dim`, `axis_map` and
-`logical_limits` count in WHCN order, where 0 is the width.
+`logical_limits` count from the last dim: 0 is the width, 1 the height and 2 the channels.
 """
 
 import math
@@ -137,7 +137,7 @@ class Layout:
 
     @cached_property
     def logical_limits(self) -> Shape:
-        """The texels along the width, height and channels."""
+        """The number of texels along the width, height and channels."""
         if len(self.sizes) > MAX_TEXTURE_RANK:
             raise Error(f"sizes {self.sizes} have no texture form: the rank is above 4")
         *limits, batches = reversed(self.padded_sizes)
@@ -147,12 +147,12 @@ class Layout:
 
     @cached_property
     def image_extents(self) -> Shape:
-        """The texels along x, y and z."""
+        """The number of texels along x, y and z."""
         return tuple(self.logical_limits[self.axis_map.index(axis)] for axis in range(3))
 
     @property
     def extents(self) -> Shape:
-        """What these sizes occupy: texels along each axis, or a buffer's elements."""
+        """The memory that these sizes occupy: texels along each axis, or a buffer's elements."""
         return self.image_extents if self.is_texture else (self.numel,)
 
     @property
@@ -164,7 +164,7 @@ class Layout:
         return all(map(operator.le, self.extents, capacity))
 
     def resize(self, sizes: Sequence[int]) -> "Layout":
-        """Other sizes of the same rank, in the same allocation."""
+        """The layout with other sizes of the same rank, in the same allocation."""
         if len(sizes) != len(self.sizes):
             raise Error(f"a resize keeps the rank: {self.sizes} cannot become {tuple(sizes)}")
         return replace(self, sizes=tuple(sizes))

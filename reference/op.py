@@ -1,4 +1,4 @@
-"""What an op must declare, and the registry of declarations."""
+"""The declaration of a core op, the registry of ops, and helpers for their shapes and bounds."""
 
 import importlib
 import pkgutil
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Meta(NamedTuple):
-    """A tensor without its data."""
+    """A tensor's shape and dtype."""
 
     shape: Shape
     dtype: str
@@ -27,14 +27,14 @@ class Sharing(NamedTuple):
     """How the elements of a row depend on a statistic that they share, such as the row's sum."""
 
     dims: Shape
-    # For each statistic, how every element moves when that is off.
+    # For each statistic, how every element changes when that statistic has an error.
     directions: Sequence[Array]
     # Each element's error if the statistics were exact.
     error: Array
 
 
 class EpilogueStage(IntEnum):
-    """What backends fuse after a matrix product or a convolution, in the order that it runs."""
+    """The ops that backends fuse after a matrix product or a convolution, in running order."""
 
     NORM = 1
     RESIDUAL = 2
@@ -43,23 +43,23 @@ class EpilogueStage(IntEnum):
 
 @dataclass(frozen=True)
 class Op:
-    """Each function takes the operands by position and the attributes by name."""
+    """A core op. Each of its functions takes operands by position and attributes by name."""
 
     name: str
     dtypes: tuple[str, ...]
-    # From Metas to a Meta. It rejects whatever `value` could not compute.
+    # The result's Meta, from the operands' Metas. It rejects whatever `value` could not compute.
     shape: Callable[..., Meta]
-    # From float64 or int64 arrays to the true result.
+    # The true result, from float64 or int64 arrays.
     value: Callable[..., Array]
-    # From that result and the operands' Estimates to each element's error, before it is stored.
+    # Each element's error bound before it is stored, from that result and the operands' Estimates.
     bound: Callable[..., Array]
     # It only moves elements, so storing the result rounds nothing.
     moves: bool = False
-    # From Metas to how many elements it combines into one, at most.
+    # The most elements that it combines into one, from the operands' Metas.
     terms: Callable[..., int] | None = None
-    # From the true result and the operands' Estimates, for an op that normalizes rows.
+    # For an op that normalizes rows: their Sharing, from the same arguments as `bound`.
     sharing: Callable[..., Sharing] | None = None
-    # Its float result can jump when an operand moves by the least amount.
+    # Its float result is discontinuous, so the least change in an operand can move it far.
     jumps: bool = False
     # It computes in the dtype of its result, and not in that of its first tensor.
     typed_by_result: bool = False
@@ -69,22 +69,24 @@ class Op:
     gives_indices: bool = False
     # It works on the height and width of an image.
     takes_images: bool = False
-    # Each result extends the sum before it, so its work does not grow with `terms`.
+    # It is a prefix sum, so its work does not grow with `terms`.
     scans: bool = False
-    # It is a matrix product at heart: one of the ops that fp16 is there to speed up.
+    # It is built on a matrix product, and so is one of the ops that fp16 is there to speed up.
     is_product: bool = False
-    # Its plain numbers are on the scale of its result, so in fp16 they saturate.
+    # A plain number among its operands can end up in the result, so in fp16 it is clamped to range.
     saturates: bool = False
+    # A plain number among its operands is a factor or a divisor, which PyTorch keeps in fp32.
+    scales: bool = False
     # It only multiplies its operands, or only converts its operand to the attribute `dtype`.
     multiplies: bool = False
     converts: bool = False
     # It only drops a dim, keeping the elements at the attribute `index`.
     selects: bool = False
-    # It only fills in or chooses elements, so it rounds nothing, though it does not just move them.
+    # Each result is a copy of an element or of a plain number, so it does no arithmetic.
     fills: bool = False
     # An importer may compute it ahead of time when its operands are constants.
     folds: bool = True
-    # The stages that can be fused after it, and the stage that it can be after another op.
+    # The stages that can be fused after this op, and the stage as which it fuses after another.
     epilogue: tuple[EpilogueStage, ...] = ()
     fuses_as: EpilogueStage | None = None
 
@@ -100,7 +102,7 @@ OPS: dict[str, Op] = {}
 
 
 def registered(table: dict[str, T], ops: Sequence[str]) -> Callable[[T], T]:
-    """A decorator that files a function in a table, under each of these ops."""
+    """A decorator that registers a function in a table, under each of these ops."""
 
     def register(function: T) -> T:
         table.update(dict.fromkeys(ops, function))
@@ -132,7 +134,7 @@ def declare(
 
 
 def fp32(name: str, *operands: Estimate | float | None, **attrs: Any) -> Estimate:
-    """One step of a formula computed in fp32, for ops whose bound is that of their formula."""
+    """Apply an op to Estimates in fp32. An op that is a formula of others derives its bound so."""
     estimates = [
         Estimate.exact(np.float32(x).item()) if isinstance(x, float) else x for x in operands
     ]
@@ -140,7 +142,7 @@ def fp32(name: str, *operands: Estimate | float | None, **attrs: Any) -> Estimat
 
 
 def error_of(formula: Estimate, result: Array) -> Array:
-    """The error of a formula's steps, measured from the true result."""
+    """The error bound of a formula built with `fp32`, measured from the true result."""
     return formula.error + distance(formula.value, result)
 
 

@@ -16,7 +16,7 @@ FP16_MAX = float(np.finfo("float16").max)
 
 
 def saturated(array: Array, dtype: str) -> Array:
-    """A finite constant stays finite: a mask of -1e9 must not turn into NaN when it meets a 0."""
+    """Convert floats, keeping finite ones finite: a mask of -1e9 times 0 must not become NaN."""
     if dtype_of(array) not in FLOATS:
         return array
     result = narrow(array, dtype)
@@ -41,7 +41,7 @@ def _is_past_fp16(x: object) -> bool:
 
 
 def makes_a_mask(node: Node) -> bool:
-    """As `(1 - mask) * -1e9` does, whose result should saturate when it is narrowed."""
+    """Whether a node is like `(1 - mask) * -1e9`, whose result must stay finite in fp16."""
     negative = (x for x in node.inputs if isinstance(x, int | float) and x < 0)
     op = node.definition
     return (op.multiplies or op.saturates) and any(map(_is_past_fp16, negative))
@@ -52,7 +52,7 @@ def _is_within(origin: str, module: str) -> bool:
 
 
 def fp32_nodes(graph: Graph, modules: Sequence[str]) -> set[str]:
-    """By their results: those that the importer marked, and those in the named modules.
+    """The outputs of the nodes that stay in fp32: those marked so, and those in these modules.
 
     As under PyTorch's type promotion, what follows such a module or a cast from fp16 is fp32 too,
     up to the next product.

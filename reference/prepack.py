@@ -6,7 +6,7 @@ from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.layout import Layout, ceil_div, round_up
 
-# ExecuTorch's four, and the one that our buffer kernels read.
+# The four weight layouts of ExecuTorch, and the one that our buffer kernels read.
 CONV_METHODS = ("sliding_window", "pointwise", "depthwise", "transposed", "rows")
 
 
@@ -30,7 +30,7 @@ def conv_packed_sizes(weight_sizes: Shape, method: str, groups: int = 1) -> Shap
     return (4, groups * ceil_div(outputs, 4) * height, round_up(inputs) * width)
 
 
-# From [group, output texel, output lane, input texel, input lane, height, width].
+# Permutations of [group, output texel, output lane, input texel, input lane, height, width].
 _STORED_ORDER = {
     "sliding_window": (0, 1, 5, 3, 6, 4, 2),
     "pointwise": (0, 1, 5, 3, 6, 4, 2),

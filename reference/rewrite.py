@@ -23,7 +23,7 @@ PRECISIONS = {"fp32": "float32", "fp16": "float16"}
 def pruned(graph: Graph) -> Graph:
     """The graph without the nodes and constants that no output, state or guard depends on.
 
-    A guard on an input that has been taken out goes too.
+    A guard that reads a removed input is dropped too.
     """
     defined = {*(x.name for x in graph.inputs), *(node.output for node in graph.nodes)}
     guards = tuple(guard for guard in graph.guards if defined.issuperset(guard.needs))
@@ -57,7 +57,7 @@ def without_unread_states(graph: Graph) -> Graph:
 def extracted(
     graph: Graph, nodes: Sequence[Node], metas: Metas, placements: Mapping[str, Placement]
 ) -> Graph:
-    """These nodes alone, at the shapes of one run. What they read from other nodes is an input."""
+    """A graph of these nodes alone, at one run's shapes. Other nodes' results become its inputs."""
 
     def fixed(node: Node) -> Node:
         inputs = tuple(
@@ -77,14 +77,14 @@ def extracted(
 
 
 class _Retyping:
-    """Gives each node its operands in the dtype that it now computes in."""
+    """Copies a graph's nodes, casting each one's operands to the dtype that it now computes in."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.nodes: list[Node] = []
         self.constants = {k: x for k, x in graph.constants.items() if dtype_of(x) not in FLOATS}
         self.placements = dict(graph.placements)
-        # By a float's name, and then by dtype, the value that holds it. The first is its own.
+        # For each float tensor, the name of its copy in each dtype. The first is the original.
         self._forms: dict[str, dict[str, str]] = {}
         self._masks: set[str] = set()
 

@@ -10,12 +10,12 @@ from texeltwin.reference.dtypes import Array, Shape
 class Arrangement(NamedTuple):
     # The dims, from the slowest in memory to the fastest.
     order: Shape
-    # A dim along which every other place is skipped.
+    # A dim along which every second element of memory is skipped.
     gap: int | None = None
 
 
 def arrangement(x: object) -> Arrangement | None:
-    """None for a contiguous array or an integer. Gaps of any number and width count as one."""
+    """How x lies in memory: None if it is contiguous or an integer. All its gaps count as one."""
     if not isinstance(x, np.ndarray) or x.flags.c_contiguous:
         return None
     order = sorted(
@@ -30,7 +30,7 @@ def arrangement(x: object) -> Arrangement | None:
 
 
 def arranged(x: Array, how: Arrangement | None) -> Array:
-    """A copy of x that lies so. Its gaps hold NaN, or -1."""
+    """A copy of x in this arrangement. Its gaps hold NaN, or -1."""
     if how is None:
         return np.array(x, order="C")
     steps = [2 if dim == how.gap else 1 for dim in range(x.ndim)]

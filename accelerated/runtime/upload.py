@@ -20,7 +20,7 @@ _GROUP_BYTES = 128 << 20
 
 
 class Uploader:
-    """It owns the memory of all that it has uploaded."""
+    """Uploads constants and state, and owns their device memory."""
 
     def __init__(self, scheduler: Scheduler, binder: Binder, queue: Queue) -> None:
         self._scheduler, self._binder, self._queue = scheduler, binder, queue

@@ -46,7 +46,7 @@ def copied(device: Device, layout: Layout, texels: Array) -> Array:
 
 
 def has_half_stores(device: Device) -> bool:
-    """SwiftShader's turn an infinity into NaN, and spoil the next lane."""
+    """Whether fp16 image stores work. SwiftShader's turn infinity into NaN and spoil a lane."""
     properties = device.adapter.properties
     key = f"half stores {bytes(properties.pipelineCacheUUID).hex()} {properties.driverVersion}"
     if (answer := cache.load(key)) is None:

@@ -11,7 +11,7 @@ _DESCRIPTOR_BYTES = 24
 
 
 class Pipeline:
-    """It is destroyed once nothing refers to it.
+    """A compute pipeline, which is destroyed once nothing refers to it.
 
     `bindings` are pairs of a binding's number and its descriptor type. `template` fills a
     descriptor set from their descriptors, packed end to end in the same order.

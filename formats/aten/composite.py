@@ -1,4 +1,4 @@
-"""Common ops that PyTorch would decompose. Files are read without it, so they need rules."""
+"""Common ops that PyTorch would decompose. They need rules, as files are read without PyTorch."""
 
 from texeltwin.formats.aten.elementwise import where
 from texeltwin.formats.aten.movement import cat, chunk, repeats, reshape, sliced

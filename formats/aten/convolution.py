@@ -9,7 +9,7 @@ from texeltwin.reference.errors import UnsupportedError, require
 
 
 def per_dim(values: Ints | int, count: int) -> tuple[int, ...]:
-    """One number stands for every spatial dim."""
+    """An attribute with one entry for each spatial dim. A single number is repeated."""
     if isinstance(values, int):
         return (values,) * count
     return tuple(values) * count if len(values) == 1 else tuple(values)

@@ -1,4 +1,4 @@
-"""Functions of each element."""
+"""Elementwise ops and casts."""
 
 import math
 
@@ -129,7 +129,7 @@ def atan2(a: Tensor, b: Tensor) -> Tensor:
 @rule("pow.Tensor_Scalar")
 @rule("square", exponent=2)
 def power_by_number(x: Tensor, exponent: Operand) -> Tensor:
-    """PyTorch takes these short cuts too. They are faster and more exact than a device's pow."""
+    """Common exponents avoid pow, as in PyTorch. That is faster and more exact on a device."""
     dtype = result_type(x, exponent)
     x = x.to(dtype)
     if exponent == 1:

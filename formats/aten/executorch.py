@@ -25,16 +25,16 @@ from texeltwin.reference.errors import require
 
 @exact("et_vk.apply_rotary_emb.default")
 def apply_rotary_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    """Turns each pair of neighbours in [batch, position, head, width] by its position's angle."""
+    """Rotate each pair of neighbours in [batch, position, head, width] by its position's angle."""
     cos, sin = (unsqueeze(x.to("float32"), 1) for x in (cos, sin))
 
-    def turned(x: Tensor) -> Tensor:
+    def rotated(x: Tensor) -> Tensor:
         even, odd = (sliced(x.to("float32"), -1, start, None, 2) for start in (0, 1))
         real = even.op("mul", cos).op("sub", odd.op("mul", sin))
         imaginary = even.op("mul", sin).op("add", odd.op("mul", cos))
         return reshape_as(stack([flatten(real, -2), flatten(imaginary, -2)], -1), x).to(x.dtype)
 
-    return [turned(q), turned(k)]
+    return [rotated(q), rotated(k)]
 
 
 @exact("et_vk.grid_priors.default")
@@ -73,7 +73,7 @@ def custom_sdpa(
     """Attention on [batch, position, head, width], for queries from position `start` on.
 
     It masks the unfilled part of the cache rather than slicing it off, so that no shape depends on
-    `start`. A given mask covers the whole cache, and takes the place of that one.
+    `start`. A given mask covers the whole cache, and replaces the one made here.
     """
     require(not (mask and causal), "takes a mask or is causal, but not both")
     q, k, v = (transpose(x.to(q.dtype), 1, 2) for x in (q, k_cache, v_cache))
@@ -106,18 +106,18 @@ def sdpa_with_kv_cache(
 
 @exact("etvk.copy_channel_offset")
 def copy_channel_offset(x: Tensor, count: int, source: int, target: int, out: Tensor) -> Tensor:
-    """The two copies write into their result, so `out` is what it held before."""
+    """Copy a range of channels. The op writes into its result, whose old value is `out`."""
     return slice_scatter(out, narrow(x, -3, source, count), -3, target, target + count)
 
 
 def _packed_axis(x: Tensor) -> int:
-    """Counted in [batch, channel, row, column]. With no placement it is the channels."""
+    """The packed dim, counted in [batch, channel, row, column]. The default is the channels."""
     placement = x.builder.placements.get(x.name)
     return 1 if placement is None or placement.packed_dim is None else 3 - placement.packed_dim
 
 
 def _in_lanes(x: Tensor, axis: int) -> Tensor:
-    """[batch, channel, row, column, lane], with `axis` counted in texels."""
+    """`x` as [batch, channel, row, column, lane], with `axis` counted in texels."""
     x = with_rank(x, 4)
     padded = constant_pad_nd(x, [*[0, 0] * (3 - axis), 0, -x.shape[axis] % 4])
     return permute(unflatten(padded, axis, [-1, 4]), _lanes_last(axis))

@@ -94,7 +94,7 @@ def _wrapped(index: Tensor, size: Size) -> Tensor:
 
 
 def _joined(x: Tensor, indices: dict[int, Tensor]) -> tuple[list[int], int, Tensor]:
-    """An order of x's dims that puts the indexed ones together, where they start, and one index.
+    """Merge indices. Gives a dim order with the indexed dims together, the first, and a flat index.
 
     As in NumPy, indexed dims that are not neighbours move to the front.
     """

@@ -16,7 +16,7 @@ _MAX_REPEATS = 2**14
 
 
 def repeats(count: int) -> range:
-    """For a rule that adds nodes in a loop, whose count a damaged file could make huge."""
+    """The range of a loop that adds nodes. It is limited, as a damaged file could make it huge."""
     require(count <= _MAX_REPEATS, f"{count} steps are past the limit of {_MAX_REPEATS}")
     return range(count)
 
@@ -32,7 +32,7 @@ def reshape(x: Tensor, shape: Sizes) -> Tensor:
     shape = [_missing_size(x, shape) if size == -1 else size for size in shape]
     if shape == x.sizes:
         return x
-    # The host computes a -1 for nothing, but a symbolic integer costs it a node.
+    # A -1 costs the host nothing, but a symbolic integer costs it a node.
     if len(_symbols(shape)) == 1 and not {0, -1} & set(shape):
         shape = [-1 if isinstance(size, Symbol) else size for size in shape]
     return x.op("reshape", shape=shape)
@@ -43,7 +43,7 @@ def _symbols(sizes: Sizes) -> list[str]:
 
 
 def _missing_size(x: Tensor, shape: Sizes) -> int:
-    """What the -1 in `shape` always is, or -1 again if it varies."""
+    """The size that the -1 in `shape` stands for, or -1 again if that varies."""
     have, known = (math.prod(n for n in sizes if isinstance(n, int)) for sizes in (x.sizes, shape))
     return have // -known if known < 0 and _symbols(shape) == _symbols(x.sizes) else -1
 
@@ -191,7 +191,7 @@ def split_with_sizes(x: Tensor, sizes: Sizes, dim: int = 0) -> list[Tensor]:
 
 @rule("split.Tensor", "unsafe_split.Tensor")
 def split(x: Tensor, size: Size, dim: int = 0) -> list[Tensor]:
-    """There are as many pieces as at the upper bound."""
+    """The number of pieces is fixed: it is that at the largest shape."""
     length = max(upper_bound(size), 1)
     count = max(-(-x.shape[x.dim(dim)] // length), 1)
     return split_with_sizes(x, [size for _ in repeats(count)], dim)
@@ -214,7 +214,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype = tensors[0].dtype
     for x in tensors:
         dtype = promote(dtype, x.dtype)
-    # For history's sake, PyTorch lets shape (0,) join anything.
+    # For backward compatibility, PyTorch joins a tensor of shape (0,) with one of any shape.
     rank = max(x.rank for x in tensors)
     pieces = [x.to(dtype) for x in tensors if x.rank == rank or x.shape != (0,)]
     pieces = [x for x in pieces if x.sizes != [0] and x.size(dim) != 0] or pieces[:1]
@@ -249,7 +249,7 @@ def _repeated(x: Tensor, dim: int, count: Size, *, inner: bool) -> Tensor:
 
 @rule("repeat")
 def repeat(x: Tensor, counts: Sizes) -> Tensor:
-    """One dim at a time, so that the rank grows by no more than one."""
+    """Repeat one dim at a time, so that the rank grows by no more than one."""
     x = with_rank(x, len(counts))
     for dim, count in enumerate(counts):
         x = _repeated(x, dim, count, inner=False)

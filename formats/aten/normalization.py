@@ -23,7 +23,7 @@ def _softmax_kernel(x: Tensor, dim: int, half_to_float: bool = False, *, op: str
 
 
 def _norm(op: str, x: Tensor, *vectors: Tensor | None, **attrs: object) -> Tensor:
-    """An fp16 input may come with fp32 parameters."""
+    """Add a norm, in fp32 if an fp16 input comes with fp32 parameters."""
     mixed = any(vector and vector.dtype != x.dtype for vector in vectors)
     dtype = "float32" if mixed else x.dtype
     operands = (operand and operand.to(dtype) for operand in (x, *vectors))

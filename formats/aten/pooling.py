@@ -81,7 +81,7 @@ def adaptive_avg_pool2d(x: Tensor, size: Sizes) -> Tensor:
 
 
 def _adaptive_taps(size: int, count: int) -> Array:
-    """The inputs that each output covers. A short window repeats its last one."""
+    """The inputs that each output covers. A short window repeats its last input."""
     scaled = np.arange(count + 1) * size
     starts, ends = scaled[:-1, None] // count, -(-scaled[1:, None] // count)
     taps: Array = np.minimum(starts + np.arange((ends - starts).max(initial=1)), ends - 1)

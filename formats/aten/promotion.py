@@ -9,9 +9,11 @@ import numpy as np
 from texeltwin.formats.builder import Builder, Operand, Symbol, Tensor, scalar
 from texeltwin.reference.dtypes import FLOATS, INTEGERS, narrow
 from texeltwin.reference.errors import require
+from texeltwin.reference.ops import OPS
 
 
 def _category(dtype: str) -> int:
+    """Floats rank above integers, and integers above bool."""
     return 2 if dtype in FLOATS else int(dtype != "bool")
 
 
@@ -28,7 +30,7 @@ def default_dtype(x: Operand) -> str:
 
 
 def result_type(*operands: Operand) -> str:
-    """A tensor of rank 0, and after it a number, counts only if its category is higher."""
+    """The promoted dtype. Tensors of rank 0, then numbers, count only if of a higher category."""
     tiers: list[list[str]] = [[], [], []]
     for x in operands:
         tiers[int(x.rank == 0) if isinstance(x, Tensor) else 2].append(default_dtype(x))
@@ -40,12 +42,12 @@ def floating(dtype: str) -> str:
 
 
 def wide(dtype: str) -> str:
-    """What a formula of several steps is computed in, so that fp16 rounds only once."""
+    """The dtype in which to compute a formula of several ops, so that fp16 rounds only once."""
     return "float32" if dtype in FLOATS else dtype
 
 
 def convert(x: Operand, dtype: str) -> Operand:
-    """A number wraps or rounds to the dtype, as it does in PyTorch's arithmetic."""
+    """Cast an operand. A number wraps or rounds to the dtype, as in PyTorch's arithmetic."""
     if isinstance(x, Tensor):
         return x.to(dtype)
     if isinstance(x, Symbol):
@@ -56,7 +58,7 @@ def convert(x: Operand, dtype: str) -> Operand:
 
 
 def checked(x: Operand, dtype: str) -> Operand:
-    """Where PyTorch stores a number rather than computing with it, one too large is an error."""
+    """As `convert`, for a number that is stored as it is: PyTorch refuses one that is too large."""
     if isinstance(x, int | float) and dtype in INTEGERS:
         limits = np.iinfo(dtype)
         low = -limits.max if dtype == "uint8" else limits.min
@@ -84,12 +86,10 @@ def _unwrapped(x: Operand) -> Operand:
 
 
 def apply(op: str, *operands: Operand, dtype: str | None = None) -> Tensor:
-    """An elementwise core op, computed in `dtype` or else in the promoted one."""
+    """Add an elementwise core op, computed in `dtype` or else in the promoted dtype."""
     b, dtype = builder_of(operands), dtype or result_type(*operands)
     # Scaling keeps a number's fp32 precision beside fp16. The other ops round it first.
-    numbers = (
-        wide(dtype) if op in ("mul", "div", "div_trunc", "floor_divide", "leaky_relu") else dtype
-    )
+    numbers = wide(dtype) if OPS[op].scales else dtype
     values = [
         convert(x, dtype if isinstance(x, Tensor) else numbers) for x in map(_unwrapped, operands)
     ]

@@ -46,7 +46,7 @@ _FUNCTIONS = {
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x.bound if isinstance(x, Formula) else x, float)
+    return isinstance(x.at_largest if isinstance(x, Formula) else x, float)
 
 
 def _on_tensors(b: Builder, name: str, operands: list[Any]) -> Any:
@@ -86,6 +86,6 @@ def total(b: Builder, terms: list[Any]) -> Any:
 
 @exact("aten._assert_scalar.default", takes_formulas=True)
 def assertion(b: Builder, condition: Any, message: str) -> None:
-    """One about data that the graph computes is left out, as it steers nothing."""
+    """An assertion on sizes becomes a guard. One on data is dropped, as no result needs it."""
     if not isinstance(condition, Tensor):
         b.guard(spelled(condition), f"a torch._check of the program fails: {message}")

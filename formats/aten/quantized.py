@@ -33,7 +33,7 @@ def dequantize_per_channel_group(
 ) -> Tensor:
     """If `stored` is "int4" or "uint4", the codes are uint8 with the even column in the low nibble.
 
-    Otherwise there is one to an element, whatever their range.
+    Otherwise each element holds one code, whatever the codes' range.
     """
     dtype = dtype or "float32"
     packed = stored in ("int4", "uint4")
@@ -51,7 +51,7 @@ def weight_int8pack_mm(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def _centred(codes: Tensor, scales: Tensor) -> Tensor:
-    """(nibble - 8) * scale, from scales of shape [groups, rows]."""
+    """The weights (nibble - 8) * scale, from scales of shape [groups, rows]."""
     scales = transpose(scales)
     eights = full(codes.builder, scales.sizes, 8, scales.dtype)
     return codes.op("dequantize", scales, eights, encoding="uint4")

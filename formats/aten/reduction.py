@@ -8,13 +8,13 @@ from texeltwin.reference.dtypes import FLOATS, Scalar
 
 
 def _dims(x: Tensor, dims: Ints | int | None) -> list[int]:
-    """For most ops, no dims at all means every dim."""
+    """The dims to reduce, counted from the front. For most ops, none at all means every dim."""
     chosen = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return sorted(map(x.dim, chosen)) if x.rank else []
 
 
 def along(op: str, x: Tensor, dim: int, **attrs: object) -> Tensor:
-    """An op that takes one dim, which PyTorch lets a tensor of rank 0 have."""
+    """Add an op along one dim. PyTorch allows that even for a tensor of rank 0."""
     if x.rank:
         return x.op(op, dim=x.dim(dim), **attrs)
     return reshape(unsqueeze(x, 0).op(op, dim=x.dim(dim), **attrs), ())
@@ -91,7 +91,7 @@ def _with_position(x: Tensor, dim: int, keepdim: bool = False, *, op: str) -> li
 
 
 def _count_true(x: Tensor, dims: Ints | None, keepdim: bool) -> Tensor:
-    """A sum, because a maximum of no elements is an error. Here an empty list reduces nothing."""
+    """Count by a sum, as a maximum of no elements is an error. Empty `dims` reduce nothing."""
     chosen = [] if dims in ([], ()) else _dims(x, dims)
     return x.to("int32").op("sum", dims=chosen, keepdim=keepdim)
 

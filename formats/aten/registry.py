@@ -1,4 +1,4 @@
-"""The rules by name, and how a call reaches one.
+"""The registry of import rules, and the conversion of a call's arguments for its rule.
 
 A rule takes its op's arguments by position, in the order of the functional schema. It may leave
 out trailing ones that do not change the answer, such as the device and the memory format. An op
@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
 Ints = Sequence[int]
 Sizes = Sequence[Size]
+# The annotations of parameters that take integers.
 _WHOLE = [kind for base in (int, Size, Ints, Sizes) for kind in (base, base | None)]
 
 
@@ -57,7 +58,7 @@ def rule(*names: str, **fixed: Any) -> Callable[[F], F]:
 
 
 def first_result(function: Callable[P, list[Tensor]]) -> Callable[P, Tensor]:
-    """For an op that takes another's arguments, and gives only the first of its results."""
+    """The rule for an op that takes another's arguments, and gives only its first result."""
 
     @functools.wraps(function)
     def first(*args: P.args, **kwargs: P.kwargs) -> Tensor:
@@ -67,7 +68,7 @@ def first_result(function: Callable[P, list[Tensor]]) -> Callable[P, Tensor]:
 
 
 def find(name: str) -> Rule | None:
-    """A graph has no aliasing, so `view_copy` is `view`, and likewise for every other view."""
+    """An op's rule. A graph has no aliasing, so `view_copy` is `view`, and so on for all views."""
     return RULES.get(name) or RULES.get(name.replace("_copy.", "."))
 
 

@@ -16,7 +16,7 @@ Factors = Sequence[Factor]
 
 
 def _target(x: Tensor, size: Sizes | None, factors: Factors | None) -> tuple[Sizes, Factors]:
-    """Where there is a size, the factors only say where to sample."""
+    """The result's size, and its scale factors. Given a size, they only say where to sample."""
     if not size:
         require(factors, "needs a size or scale factors")
         size = [scaled(n, factor or 1) for n, factor in zip(x.sizes[2:], factors or ())]
@@ -24,7 +24,7 @@ def _target(x: Tensor, size: Sizes | None, factors: Factors | None) -> tuple[Siz
 
 
 def _upsample(op: str, x: Tensor, size: Sizes, scales: Factors, **attrs: bool) -> Tensor:
-    """In one or two dims."""
+    """Add a 2-D upsampling op. A 1-D input is given a height of 1."""
     if x.rank == 3:
         return select(_upsample(op, unsqueeze(x, 2), [1, *size], [None, *scales], **attrs), 2, 0)
     same = list(size) == x.sizes[2:] and set(scales) <= {None, 1}
@@ -59,7 +59,7 @@ def _nearest_by_dim(x: Tensor, size: Sizes, scales: Factors, shift: float) -> Te
 
 def nearest(x: Tensor, size: Sizes | None, factors: Factors | None) -> Tensor:
     size, scales = _target(x, size, factors)
-    # The core op's special cases are those of two dims, but a whole factor makes them moot.
+    # The core op follows PyTorch's special cases for two dims, which a whole factor never meets.
     if x.rank == 4 or (x.rank == 3 and (scales[0] or 1) % 1 == 0):
         return _upsample("upsample_nearest2d", x, size, scales)
     return _nearest_by_dim(x, size, scales, 0.0)
@@ -81,7 +81,7 @@ def linear(x: Tensor, size: Sizes | None, align_corners: bool, factors: Factors 
 
 
 def _by_size(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The overload that takes a size, and then a factor for each dim."""
+    """The rule for the overload that takes a size, and then a factor for each dim."""
 
     def nearest_to(
         x: Tensor, size: Sizes, a: Factor = None, b: Factor = None, c: Factor = None

@@ -35,7 +35,7 @@ def scaled(size: Size, factor: float) -> Size:
 
 @rule("item", "_local_scalar_dense")
 def item(x: Tensor, low: int = -(2**63), high: int = 2**63 - 1, example: int = 0) -> Operand:
-    """The one element of `x`. Shapes that depend on it have their upper bound at `example`.
+    """The one element of `x`. Shapes that depend on it are largest when it is `example`.
 
     Only an input is on the host before the graph runs. Any other element stays a tensor of rank 0,
     which serves in arithmetic but not as a size.
@@ -55,7 +55,7 @@ def item(x: Tensor, low: int = -(2**63), high: int = 2**63 - 1, example: int = 0
 def select_as_symint(
     x: Tensor, dim: int, index: int, low: int = -(2**31), high: int = 2**31 - 1, example: int = 0
 ) -> Size:
-    """The last three are not in the schema: a reader passes them if it knows better."""
+    """The last three parameters are not in the schema: a reader may pass them for `item`."""
     element = select(x, dim, index) if x.rank else x
     while element.rank:
         element = select(element, 0, 0)

@@ -1,4 +1,4 @@
-"""The steps, besides ATen's own ops, that a write in place becomes (formats/torch/writes.py)."""
+"""Ops of our own, into which formats/torch/writes.py rewrites a write in place."""
 
 import math
 

@@ -88,7 +88,7 @@ def calls_of(graph: Json) -> Iterator[Call]:
 def argument_value(
     argument: Any, named: Callable[[str], Any], setting: Callable[[str, Any], Any]
 ) -> Any:
-    """`named` gives a value by its name, and `setting` a dtype, device or the like."""
+    """Decode a JSON argument. `named` looks up a value, and `setting` a dtype, device or such."""
     if isinstance(argument, list):
         return [argument_value(x, named, setting) for x in argument]
     if not isinstance(argument, dict):
@@ -125,7 +125,7 @@ class Archive:
         module = self._model["graph_module"]
         self.graph: Json = module["graph"]
         self._outputs = [next(iter(x.items())) for x in module["signature"]["output_specs"]]
-        # By a buffer's path, the name of the value that follows it.
+        # By a buffer's path, the name of its next value.
         self.updates: dict[str, str] = {
             spec[key]: spec["arg"]["name"]
             for _, spec in self._outputs
@@ -162,7 +162,7 @@ class Archive:
         return IntInput(self._names[name], low, high)
 
     def _dim(self, size: Json) -> int | Dim:
-        """With no maximum, the example is the largest."""
+        """An input's size or range of sizes. With no maximum, the example is the largest."""
         if "as_int" in size:
             return upper_size(size)
         text = size["as_expr"]["expr_str"]
@@ -189,7 +189,7 @@ class Archive:
         ]
 
     def returned(self, results: list[Any]) -> list[Any]:
-        """Of the graph's results: the outputs, then what each argument that is written becomes."""
+        """Pick the outputs from the graph's results, then the new values of written arguments."""
         kinds = [kind for kind, _ in self._outputs]
         wanted = ("user_output", "user_input_mutation")
         return [x for own in wanted for kind, x in zip(kinds, results) if kind == own]

@@ -25,7 +25,7 @@ from texeltwin.reference.errors import UnsupportedError
 from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.op import Meta
 
-# Where a rule's name for a keyword is not ATen's.
+# ATen's keywords for which a rule has another name.
 _KEYWORDS = {
     "attn_mask": "mask",
     "dropout_p": "dropout",
@@ -38,7 +38,7 @@ _IRRELEVANT = {
     *("copy", "device", "implicit", "layout", "memory_format", "non_blocking", "output_size"),
     *("pin_memory", "sparse_grad"),
 }
-# A result of these never shares memory. Networks mostly write in place to such a result.
+# A result of these ops never shares memory. Networks mostly write in place to such a result.
 _FRESH = re.compile(
     r"aten\.(add|batch_norm|conv(_transpose)?[12]d|convolution|div|(group|instance|layer)_norm"
     r"|linear|matmul|mul|sub)\."

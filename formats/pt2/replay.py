@@ -1,7 +1,7 @@
 """Imports an archive that needs PyTorch, by making its calls again under `torch.export`.
 
 Only ATen's ops and Python's arithmetic are called, each looked up by name, and on tensors that have
-no data. So a file with writes in place or rare ops takes the same way as a module.
+no data. So a file with writes in place or rare ops is imported just as a module is.
 """
 
 import contextlib
@@ -37,6 +37,7 @@ from texeltwin.reference.graph import Graph, check_limits
 from texeltwin.reference.inputs import Dim, Input
 from texeltwin.reference.op import Meta
 
+# Ops that reach outside the process, and so are never called.
 _OUTSIDE_WORLD = ("from_file", "_print", "save")
 _MEMORY_FORMATS = {
     1: torch.contiguous_format,
@@ -59,7 +60,7 @@ def _function(name: str) -> Callable[..., Any]:
         packet = getattr(getattr(torch.ops, match[1]), match[2], None)
         op: Any = getattr(packet, match[3], None)
         if isinstance(op, torch._ops.OpOverload):
-            # The others are TorchScript's, which run at once.
+            # Any other op is TorchScript's, and would really run in place of being traced.
             dispatched = aten.find(name) or torch._C._dispatch_has_kernel(op._name)
             found = op if dispatched and match[2] not in _OUTSIDE_WORLD else None
     elif "." not in name and aten.find(name):
@@ -114,7 +115,7 @@ def _run_program(archive: Archive, inputs: Sequence[Any], weights: Sequence[Any]
     outputs = archive.returned(_run(archive.graph, values))
     if not archive.updates:
         return outputs
-    # A functional program lists what its buffers become. Any result may be a view of an old one.
+    # A functional program lists its buffers' next values. Any result may be a view of an old one.
     outputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]
     updates = {path: values[name].clone() for path, name in archive.updates.items()}
     for name, path in archive.stored.items():
@@ -124,7 +125,7 @@ def _run_program(archive: Archive, inputs: Sequence[Any], weights: Sequence[Any]
 
 
 def _weights(archive: Archive) -> dict[str, torch.Tensor]:
-    """By placeholder. Those that share an entry share memory, so that a write to one is noticed."""
+    """The weights by placeholder. Tied ones share memory, so that a write to one is noticed."""
     importer, entries, tensors = Importer(), dict[tuple[str, str], torch.Tensor](), {}
     for name, path in archive.stored.items():
         array = archive.array(importer, path)
@@ -143,7 +144,7 @@ def _weights(archive: Archive) -> dict[str, torch.Tensor]:
 class _Replay(torch.nn.Module):
     def __init__(self, archive: Archive) -> None:
         super().__init__()
-        # Not as an attribute, through all of whose JSON the search for state would go.
+        # The archive is not an attribute, or the search for state would walk all of its JSON.
         self._run = functools.partial(_run_program, archive)
         self.paths = {f"stored_{i}": path for i, path in enumerate(archive.stored.values())}
         for name, tensor in zip(self.paths, _weights(archive).values()):

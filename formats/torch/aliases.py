@@ -13,7 +13,7 @@ from texeltwin.reference.errors import UnsupportedError
 
 
 def _dataless(x: Any) -> Any:
-    """At the example's sizes, so that running an op on it records no guard."""
+    """A value on the meta device at the example's sizes, so that an op on it records no guard."""
     if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
         return 2 if x.node.hint is None else x.node.hint
     if not isinstance(x, torch.Tensor):
@@ -70,8 +70,10 @@ def guard_layout(x: torch.Tensor) -> None:
         raise UnsupportedError(
             "a write in place meets a reshape that is a view or a copy, depending on data"
         )
-    for accident in (*(size == 1 for size, _ in dims), *dense):
-        if not statically_known_true(accident) and bool(accident):  # `bool` records the guard.
+    for coincidence in (*(size == 1 for size, _ in dims), *dense):
+        if not statically_known_true(coincidence) and bool(
+            coincidence
+        ):  # `bool` records the guard.
             raise UnsupportedError(
                 "a write in place goes through a reshape that is a view at the example's shape "
                 "but a copy at others"

@@ -24,7 +24,7 @@ def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
         return None
     if op._can_decompose():
         return op.decompose
-    # A primitive knows the ATen call that it stands for.
+    # An op of `prims` knows its ATen equivalent.
     return decomposition_table.get(op) or getattr(op, "impl_aten", None)
 
 
@@ -56,6 +56,6 @@ def decomposed(node: fx.Node) -> fx.GraphModule | None:
         module = _traced(call, examples)
         if any(map(mutates, module.graph.nodes)):
             module = _traced(torch.func.functionalize(module), examples)
-    except Exception:  # A decomposition declines the cases that it does not cover in any way.
+    except Exception:  # A decomposition may raise anything for a case that it does not cover.
         return None
     return None if any(map(mutates, module.graph.nodes)) else module

@@ -66,5 +66,5 @@ def _as_module(function: Any) -> torch.nn.Module:
 
 
 def _own_copy(x: Any) -> torch.Tensor:
-    """Export would take one tensor that is passed twice for one input."""
+    """A copy of an argument. Export would take a tensor that is passed twice for one input."""
     return x.detach().clone() if isinstance(x, torch.Tensor) else torch.from_numpy(x.copy())

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from texeltwin.formats import aten
 from texeltwin.formats.aten.elementwise import IN_TRAINING
 from texeltwin.formats.aten.symbolic import item
-from texeltwin.formats.builder import FOLD_LIMIT, Formula, Size, Symbol, Tensor, stand_in
+from texeltwin.formats.builder import FOLD_LIMIT, Formula, Size, Symbol, Tensor, dummy
 from texeltwin.formats.importer import REPLACED, Importer
 from texeltwin.formats.spans import marked
 from texeltwin.formats.torch.decompose import decomposed
@@ -31,7 +31,7 @@ from texeltwin.reference.inputs import Input
 ORIGIN_MARK = "texeltwin_origin"
 # A decomposition may call its own op, as `roll` does once for each dim, or lead back to it.
 _MAX_RECURSION = 8
-# For an op that only PyTorch can fold, such as `eye`.
+# How many times its operands' size a result may have, where only PyTorch can fold the op.
 _MAX_FOLD_GROWTH = 64
 Lookup = Callable[[fx.Node], Any]
 
@@ -79,7 +79,7 @@ class Converter:
         self._importer = Importer()
         self.builder = self._importer.builder
         self.sizes = Sizes(self.builder, ranges or {})
-        # By a value's name: the dtype that float32 stands for, and a constant's data in that dtype.
+        # By a value's name: the dtype that float32 replaced, and a constant's data in that dtype.
         self._replaced: dict[str, str] = {}
         self._originals: dict[str, torch.Tensor] = {}
         self._decomposing: list[OpOverload] = []
@@ -126,27 +126,27 @@ class Converter:
         return list(pytree.tree_leaves(fx.map_arg(output.args, value)))
 
     def _try(self, node: fx.Node, value: Lookup) -> Any:
-        """An unsupported call is noted and stood in for, so that one error can list them all."""
+        """Add a call. An unsupported one gives a dummy, so that one error can list them all."""
         self.builder.origin = origin = _origin(node)
         try:
             return self._call(node, value)
         except UnsupportedError as error:
             self._importer.lacks(str(error))
         except Exception as error:
-            if not self._importer.unsupported:  # Otherwise a stand-in may be the cause.
+            if not self._importer.unsupported:  # Otherwise a dummy result may be the cause.
                 error.add_note(f"while importing {node.target} in {origin or 'the root module'}")
                 raise
-        return pytree.tree_map(self._stand_in, node.meta.get("val"))
+        return pytree.tree_map(self._dummy, node.meta.get("val"))
 
-    def _stand_in(self, example: Any) -> Any:
+    def _dummy(self, example: Any) -> Any:
         if isinstance(example, torch.SymInt):
-            return self.sizes.stand_in(example)
+            return self.sizes.dummy(example)
         if isinstance(example, torch.SymBool | torch.SymFloat):
             return isinstance(example, torch.SymBool) or 1.0
         if not isinstance(example, torch.Tensor):
             return None
         dtype = _name(example.dtype) if _name(example.dtype) in DTYPES else "float32"
-        return stand_in(self.builder, list(map(self.sizes.stand_in, example.shape)), dtype)
+        return dummy(self.builder, list(map(self.sizes.dummy, example.shape)), dtype)
 
     def _call(self, node: fx.Node, value: Lookup) -> Any:
         result, example = self._result(node, value), node.meta.get("val")
@@ -216,7 +216,7 @@ class Converter:
         return made <= _MAX_FOLD_GROWTH * max(sum(math.prod(x.shape) for x in tensors), FOLD_LIMIT)
 
     def _is_wide(self, operands: Sequence[Any], example: Any) -> bool:
-        """Constants worked out in float64 keep that precision until they are used."""
+        """Whether a call on constants is in a replaced dtype. PyTorch then folds it in that one."""
         tensors = [x for x in operands if isinstance(x, Tensor)]
         if isinstance(example, torch.Tensor):
             if example.numel() > max(sum(math.prod(x.shape) for x in tensors), FOLD_LIMIT):
@@ -240,7 +240,7 @@ class Converter:
 
 
 def _is_training(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """For an op with no rule, such as an LSTM, whose decomposition may leave its dropout out."""
+    """Whether a call is in training mode. A decomposition, as of an LSTM, may drop its dropout."""
     given = dict(zip((x.name for x in op._schema.arguments), args)) | dict(kwargs)
     return bool((given.get("train") or given.get("training")) and given.get("dropout", True))
 

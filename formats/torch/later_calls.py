@@ -30,7 +30,7 @@ def _later_calls_agree(traced: Traced) -> bool:
             return True
         with quietly():
             later = trace(module, example, None)
-        # What changes on every call may steer a branch at any later time, unless it is never read.
+        # A value that changes on every call may decide a later branch, unless it is never read.
         after_one = Snapshot(module)
         run_eagerly(module, example)
         after_one.replace_changed(_WriteOnly())
@@ -41,7 +41,7 @@ def _later_calls_agree(traced: Traced) -> bool:
 
 
 def check_later_calls(traced: Traced) -> None:
-    """For a module that assigns what cannot be state. A log or a cache does no harm."""
+    """Raise if later calls read an assignment that cannot be state. A log or a cache passes."""
     with contextlib.suppress(Exception):  # The user's code runs here, so it can be anything.
         if _later_calls_agree(traced):
             return

@@ -27,9 +27,9 @@ _ARGUMENT: Any = object()
 
 @dataclass(frozen=True)
 class Converted:
-    # It has only the guards that its own nodes need.
+    # The graph has only the guards that its own nodes need.
     graph: Graph
-    # Those that tracing recorded. A program that was loaded from a file does not know its own.
+    # The guards that tracing recorded. A program that was loaded from a file does not know them.
     guards: list[Guard]
     knows_guards: bool
     # By placeholder, in order, the name of each argument. Those that vary are the graph's inputs.
@@ -50,14 +50,14 @@ def _stored(program: ExportedProgram) -> dict[fx.Node, tuple[str, torch.Tensor]]
 
 
 def _functionalized(program: ExportedProgram) -> Functionalized:
-    """One tensor may be reached by several names, such as a buffer's and an attribute's."""
+    """The program without writes in place. A buffer and an attribute may name the same tensor."""
     stored = {node: x for node, x in _stored(program).items() if node.users and x[1].numel()}
     by_storage: dict[Any, list[fx.Node]] = {}
     same = {}
     for node, (_, tensor) in stored.items():
         group = by_storage.setdefault(tensor.untyped_storage(), [])
-        if twin := next((x for x in group if tensor.is_set_to(stored[x][1])), None):
-            same[node] = twin
+        if earlier := next((x for x in group if tensor.is_set_to(stored[x][1])), None):
+            same[node] = earlier
         else:
             group.append(node)
     result = Functionalized(program.graph_module, same)
@@ -70,7 +70,7 @@ def _functionalized(program: ExportedProgram) -> Functionalized:
 
 
 def _without_writes(program: ExportedProgram) -> tuple[ExportedProgram, Functionalized]:
-    """PyTorch's own pass is the last resort: it is slow, and loses writes to undeclared views."""
+    """Remove writes in place. PyTorch's pass comes last: it is slow, and misses some views."""
     try:
         functional = _functionalized(program)
         if not autocasts(program.graph_module):
@@ -89,7 +89,7 @@ def _without_writes(program: ExportedProgram) -> tuple[ExportedProgram, Function
 
 @small_sizes_allowed()
 def convert(program: ExportedProgram, renamed: Mapping[str, str] = {}) -> Converted:
-    """`renamed` has other names for inputs, by placeholder, and for weights, by path."""
+    """The program's graph. `renamed` renames inputs, by placeholder, and weights, by path."""
     program, functional = _without_writes(program)
     converter = Converter(program.range_constraints)
     placeholders, stored = program.graph.find_nodes(op="placeholder"), _stored(program)

@@ -19,7 +19,7 @@ from texeltwin.reference.inputs import Dim
 
 @contextlib.contextmanager
 def small_sizes_allowed() -> Iterator[None]:
-    """Otherwise tracing takes dynamic sizes to be 2 or more, and `if n > 1` leaves no guard."""
+    """Stop tracing from assuming that sizes are 2 or more, where `if n > 1` leaves no guard."""
     with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         yield
 
@@ -35,7 +35,7 @@ def _printed(expr: Any, spelling: Callable[[Any], str | None]) -> str:
 
 
 def expression(size: int | torch.SymInt) -> Any:
-    """A plain integer, unless the size can vary."""
+    """A size as a SymPy expression, or as a plain integer if it cannot vary."""
     if isinstance(size, int):
         return size
     expr = size.node.expr
@@ -51,13 +51,13 @@ class Sizes:
         # Each input symbol at its smallest and at its largest.
         self._lows: dict[Any, int] = {}
         self._highs: dict[Any, int] = {}
-        # How a guard spells each of them, and the ties that no Dim can hold.
+        # How a guard spells each symbol, and the equations between inputs that no Dim can express.
         self._spellings: dict[Any, str] = {}
         self._ties: list[str] = []
         self._env: Any = None
 
     def dim(self, size: int | torch.SymInt, spelling: str) -> int | Dim:
-        """What an input accepts. With no maximum, the example is the largest."""
+        """An input's size or range of sizes. With no maximum, the example is the largest."""
         expr = expression(size)
         if isinstance(size, int) or isinstance(expr, int):
             return int(expr)
@@ -84,9 +84,9 @@ class Sizes:
         return self._env is not None and bool(self._env.var_to_sources)
 
     def guards(self) -> list[Guard]:
-        """All that tracing and decomposing took to be true of the inputs' sizes.
+        """The conditions on the inputs' sizes that tracing and decomposing relied on.
 
-        `if height > width` or `int(height * 0.5)` in a module leaves no other trace in its graph.
+        `if height > width` or `int(height * 0.5)` in a module leaves no other mark on its graph.
         """
         env = self._env
         exprs = dict.fromkeys(env.replace(guard.expr) for guard in env.guards) if env else {}
@@ -94,7 +94,7 @@ class Sizes:
         return list(map(traced_guard, [*self._ties, *codes]))
 
     def bind(self, size: int | torch.SymInt, value: Size) -> Size:
-        """Say that `value` computes `size`. Gives the first value that was said to."""
+        """Record that `value` computes `size`, and give the first value recorded for that size."""
         expr = expression(size)
         if isinstance(expr, int):
             return expr
@@ -106,7 +106,7 @@ class Sizes:
         return self._known.setdefault(expr, value)
 
     def check(self, tensor: Tensor, example: torch.Tensor) -> None:
-        """Hold a result to the shape that PyTorch gives it, and learn which of its sizes vary."""
+        """Check a result's shape against PyTorch's, and learn which of its sizes vary."""
         exprs = list(map(expression, example.shape))
         bounds = [x if isinstance(x, int) else x.xreplace(self._highs) for x in exprs]
         wrong = (size != x for size, x in zip(tensor.shape, bounds) if _is_number(x))
@@ -117,7 +117,7 @@ class Sizes:
                 self._b.know_size(tensor, dim, self.bind(size, known))
 
     def item_range(self, size: torch.SymInt) -> tuple[int, int, int]:
-        """For an integer read from data: its range, and the value that bounds the shapes.
+        """The range of an integer that is read from data, and its value at the largest shapes.
 
         That is the largest that the program's checks allow, such as `start + length <= 64`.
         """
@@ -135,8 +135,8 @@ class Sizes:
             min(max(low, 0), high) if example is None else example,
         )
 
-    def stand_in(self, size: int | torch.SymInt) -> Size:
-        """Some value for a size that depends on data, so that the import can look further."""
+    def dummy(self, size: int | torch.SymInt) -> Size:
+        """A dummy value for a size that depends on data, so that the import can go on."""
         if not isinstance(expr := expression(size), int):
             for root in expr.free_symbols:
                 self._known.setdefault(root, 2)

@@ -21,7 +21,7 @@ from texeltwin.reference.graph import MAX_NUMEL, Graph, Guard
 from texeltwin.reference.inputs import Dim, Input, IntInput, check_sizes
 from texeltwin.reference.op import Meta
 
-# In all the tensors of one trial run. A small file must not make the import run for hours.
+# The most elements in all the tensors of a trial run, lest a small file take hours to import.
 _MAX_ELEMENTS = MAX_NUMEL
 
 
@@ -64,7 +64,7 @@ def _breaks(graph: Graph, guards: Sequence[Guard], call: Call) -> bool:
 
 
 def _agrees_when_empty(traced: Traced, call: Call) -> bool:
-    """With no data to vary, one eager run says as much as a trace, and takes far less time."""
+    """Whether an eager run agrees with the graph. With no data, that says as much as a trace."""
     tensors = [x for x in call.values() if isinstance(x, torch.Tensor)]
     if traced.graph.states or any(x.numel() for x in tensors):
         return False
@@ -76,7 +76,7 @@ def _agrees_when_empty(traced: Traced, call: Call) -> bool:
 
 
 def _same_path(traced: Traced, symbols: Collection[str], call: Call, may_run: bool) -> list[str]:
-    """The conditions for taking the same path as this call. Empty if the graph is wrong on it."""
+    """The conditions for taking the same branches as this call. Empty if the graph is wrong."""
     graph, shapes = traced.graph, torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     fixed = [f"{x.name} == {call[x.name]}" for x in graph.inputs if isinstance(x, IntInput)]
     free: dict[str, list[int]] = {}

@@ -1,6 +1,6 @@
 """State that `forward` keeps by assignment, which `torch.export` would freeze at its first value.
 
-A tensor that is replaced by one like it becomes a buffer for the time of the export.
+A tensor that is replaced by one of the same shape and dtype becomes a buffer during the export.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ def _put(holder: Any, key: Any, value: Any) -> None:
 
 
 def _is_internal(key: Any) -> bool:
-    """Python's own attributes, and the tables of hooks, which export changes."""
+    """Whether a key is an attribute of Python's own, or a table of hooks, which export changes."""
     return isinstance(key, str) and (key[:2] == "__" or (key[:1] == "_" and "hook" in key))
 
 
@@ -77,7 +77,7 @@ class _Place(NamedTuple):
 
 
 class Snapshot:
-    """All that can be reached from a module and assigned to, as it is now."""
+    """The present contents of every mutable object that can be reached from a module."""
 
     def __init__(self, root: torch.nn.Module) -> None:
         self._holders: dict[int, tuple[Any, str, dict[Any, Any]]] = {}
@@ -125,7 +125,7 @@ class Snapshot:
         return [x for x in self._seen.values() if isinstance(x, torch.Tensor)]
 
     def changes(self, latest: Callable[[Any], Any] = lambda x: x) -> Iterator[tuple[_Place, Any]]:
-        """Each place that holds something else by now, and what that is."""
+        """Each place whose value has changed since the snapshot, and its new value."""
         for holder, path, before in self._holders.values():
             after = _contents(holder)
             for key in before | after:
@@ -134,7 +134,7 @@ class Snapshot:
                     yield _Place(holder, key, self._joined(path, key), old), new
 
     def replace_changed(self, value: Any) -> None:
-        """Put `value` in place of all that has changed, but for tensors that replaced tensors."""
+        """Replace every changed value with `value`, except a tensor that replaced a tensor."""
         for place, new in list(self.changes()):
             if isinstance(place.value, torch.Tensor) and isinstance(new, torch.Tensor):
                 continue
@@ -194,7 +194,7 @@ class Assignments:
     def __init__(self, root: torch.nn.Module) -> None:
         self._root = root
         self._states: dict[str, _Place] = {}
-        # The paths of what cannot be state.
+        # The paths of the assigned values that cannot be state.
         self.others: list[str] = []
 
     @property
@@ -204,7 +204,7 @@ class Assignments:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        """Around an export. It leaves the module as it was."""
+        """A context in which to export. It notes assignments, and then restores the module."""
         root, before = self._root, Snapshot(self._root)
         for name, place in self._states.items():
             root.register_buffer(name, _contents(place.holder)[place.key].detach().clone())

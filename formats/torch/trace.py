@@ -46,7 +46,7 @@ class Traced(Converted):
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For a trace that may fail. PyTorch logs pages about that, besides raising."""
+    """Silence logs and warnings. When a trace fails, PyTorch logs pages besides raising."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

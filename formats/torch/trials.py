@@ -17,7 +17,7 @@ from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import as_arguments
 from texeltwin.reference.interpreter import run
 
-# Of an output's largest element. The reference rounds once in each node.
+# As shares of an output's largest element. The reference rounds once in each node.
 _TOLERANCES = {"float32": 1e-5, "float16": 1e-2}
 
 
@@ -53,7 +53,7 @@ def run_eagerly(module: torch.nn.Module, example: Example) -> Any:
 
 @contextlib.contextmanager
 def restored(module: torch.nn.Module) -> Iterator[Snapshot]:
-    """Around eager runs. It undoes what they assign and what they write to buffers."""
+    """A context for eager runs, which undoes their assignments and their writes to buffers."""
     before = Snapshot(module)
     buffers = [(x, x.data, x.detach().clone()) for x in before.tensors if not x.requires_grad]
     try:

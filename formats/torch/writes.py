@@ -20,7 +20,7 @@ from texeltwin.formats.torch.decompose import mutates
 from texeltwin.reference.errors import UnsupportedError
 
 aten = torch.ops.aten
-# Each gives a view or a copy, as its operand's strides allow.
+# Each of these ops gives a view or a copy, as its operand's strides allow.
 _MAY_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
 # The views that keep every element, in order.
 _RESHAPES = _MAY_COPY | {
@@ -49,7 +49,7 @@ def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def autocasts(module: fx.GraphModule) -> bool:
-    """Only tracing again shows the casts in such a block."""
+    """Whether the graph has an autocast block, whose casts only another trace can show."""
     return any(_name(x.target) == "wrap_with_autocast" and x.args[2] for x in _all_nodes(module))
 
 
@@ -92,7 +92,7 @@ def _windows_overlap(unfold: fx.Node) -> bool:
 
 
 class Functionalized:
-    """`same` has, for a placeholder that is the very tensor of another, that other."""
+    """A graph without its writes. `same` maps a placeholder to another that is the same tensor."""
 
     def __init__(self, module: fx.GraphModule, same: Mapping[fx.Node, fx.Node]) -> None:
         self._graph, self._writes = fx.Graph(), any(map(mutates, _all_nodes(module)))
@@ -104,13 +104,13 @@ class Functionalized:
         self._parents: dict[fx.Node, fx.Node] = {}
         self._views: defaultdict[fx.Node, list[fx.Node]] = defaultdict(list)
         # By owner, the operands of the reshapes that may or may not share its memory.
-        self._doubts: defaultdict[fx.Node, list[fx.Node]] = defaultdict(list)
+        self._maybe_views: defaultdict[fx.Node, list[fx.Node]] = defaultdict(list)
         self.writes_undeclared_view = False
         placeholders = module.graph.find_nodes(op="placeholder")
         starts = {node: self._graph.node_copy(node) for node in placeholders}
         self._current |= starts
         outputs = fx.map_arg(self._follow(module), self._read)
-        # Each is one more output, after the others.
+        # The placeholders that are written. Each is one more output, after the others.
         self.written = [node for node, start in starts.items() if self._current[node] is not start]
         self._graph.output([*outputs, *map(self._read, self.written)])
         self.module = fx.GraphModule(module, self._graph)
@@ -177,7 +177,7 @@ class Functionalized:
             self._views[self._own(parent)].append(node)
         if _name(node.target) in _MAY_COPY:
             for end in (node, operand := node.all_input_nodes[0]):
-                self._doubts[self._owner(end)].append(operand)
+                self._maybe_views[self._owner(end)].append(operand)
 
     def _mutate(self, node: fx.Node) -> None:
         target, result = _target_of(node), self._copy(node, self._read)
@@ -192,7 +192,7 @@ class Functionalized:
         if node in self._parents:
             self._write(self._parents[node], self._carried_back(node, value, at), at)
         else:
-            for operand in self._doubts.pop(node, ()):
+            for operand in self._maybe_views.pop(node, ()):
                 guard_layout(operand.meta["val"])
             self._forget_views(node)
         self._current[node] = value
@@ -205,7 +205,7 @@ class Functionalized:
                 pending.append(view)
 
     def _carried_back(self, view: fx.Node, value: fx.Node, at: fx.Node) -> fx.Node:
-        """What the view's parent holds once the view holds `value`."""
+        """The new value of a view's parent, once `value` is written to the view."""
         parent = self._parents[view]
         call = view.all_input_nodes[0] if view.target is operator.getitem else view
         assert isinstance(call.target, OpOverload)

@@ -1,4 +1,4 @@
-"""Holds a user's layout function, or a raw dump, to the reference (docs/testing-your-layout.md).
+"""Checks a user's layout function or raw dump against the reference (docs/testing-your-layout.md).
 
 Shapes are tried in order of size and not drawn, so the first that fails is the smallest.
 """
@@ -25,7 +25,7 @@ AXIS_MAPS = tuple(
 )
 # Every shape is tried that has sides up to _SIDE and up to _NUMEL elements.
 _SIDE, _NUMEL = 9, 48
-# Then these, cut to each rank: no two sides are alike, and each in turn spans many texels.
+# Then these, cut to each rank. No two sides are equal, and each side in turn spans many texels.
 _LARGER = ((3, 5, 6, 7), (2, 3, 5, 17), (2, 3, 18, 5), (2, 19, 3, 5), (13, 2, 3, 5))
 _LARGER_WEIGHTS = tuple(itertools.product((3, 8, 10), (1, 6, 8, 12), (1, 3), (1, 2, 3)))
 Function = Callable[..., Any]

@@ -15,13 +15,13 @@ def _attention_shape(q: Meta, k: Meta, v: Meta, mask: Meta | None, *, scale: flo
     return matmul_shape(matmul_shape(q, keys, mask, alpha=scale), v, None, alpha=1)
 
 
-def _hidden(scores: Array) -> Array:
+def _fully_masked(scores: Array) -> Array:
     return np.asarray((scores == -np.inf).all(-1, keepdims=True))
 
 
 def attention(q: Array, k: Array, v: Array, mask: Array | None, *, scale: float) -> Array:
     scores = matmul(q, k.mT, mask, alpha=scale)
-    return np.asarray(np.where(_hidden(scores), 0.0, softmax(scores, dim=-1)) @ v)
+    return np.asarray(np.where(_fully_masked(scores), 0.0, softmax(scores, dim=-1)) @ v)
 
 
 def _attention_bound(
@@ -29,7 +29,7 @@ def _attention_bound(
 ) -> Array:
     scores = fp32("matmul", q, Estimate(k.value.mT, k.error.mT, k.given), mask, alpha=scale)
     weights = fp32("softmax", scores, dim=-1)
-    weights = Estimate(np.where(_hidden(scores.value), 0.0, weights.value), weights.error)
+    weights = Estimate(np.where(_fully_masked(scores.value), 0.0, weights.value), weights.error)
     return error_of(fp32("matmul", weights, v, None, alpha=1), result)
 
 

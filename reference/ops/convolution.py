@@ -23,6 +23,7 @@ from texeltwin.reference.ops.movement import pad
 
 
 def span(kernel: int, dilation: int) -> int:
+    """The number of input pixels from a dilated kernel's first tap to its last."""
     return dilation * (kernel - 1) + 1
 
 
@@ -70,7 +71,7 @@ def _shape(
     return Meta((x.shape[0], outputs, *sizes), common_dtype(x, weight, bias))
 
 
-def _gathering(x: Array, weight: Array, *, groups: int, **attrs: Any) -> Array:
+def _direct(x: Array, weight: Array, *, groups: int, **attrs: Any) -> Array:
     stride, padding, dilation = attrs["stride"], attrs["padding"], attrs["dilation"]
     border = (0, 0, *padding)
     padded = pad(x, 0, before=border, after=border) if any(padding) else x
@@ -81,21 +82,21 @@ def _gathering(x: Array, weight: Array, *, groups: int, **attrs: Any) -> Array:
     return result.reshape(batch, len(weight), height, width)
 
 
-def _scattering(x: Array, weight: Array, *, groups: int, **attrs: Any) -> Array:
+def _transposed(x: Array, weight: Array, *, groups: int, **attrs: Any) -> Array:
     stride, padding, dilation = attrs["stride"], attrs["padding"], attrs["dilation"]
     batch, inputs, height, width = x.shape
     outputs, kernel = weight.shape[1] * groups, weight.shape[2:]
     rows = weight.reshape(groups, inputs // groups, -1).mT
-    stamps = rows @ x.reshape(batch, groups, inputs // groups, height * width)
-    stamps = stamps.reshape(batch, outputs, *kernel, height, width)
+    patches = rows @ x.reshape(batch, groups, inputs // groups, height * width)
+    patches = patches.reshape(batch, outputs, *kernel, height, width)
     reach = list(map(span, (height, width), stride))
     axes = zip(reach, kernel, dilation, attrs["output_padding"])
     sizes = [n + span(k, d) - 1 + extra for n, k, d, extra in axes]
-    canvas = np.zeros((batch, outputs, *sizes))
+    result = np.zeros((batch, outputs, *sizes))
     for row, column in np.ndindex(kernel):
-        corner = canvas[:, :, row * dilation[0] :, column * dilation[1] :]
-        corner[:, :, : reach[0] : stride[0], : reach[1] : stride[1]] += stamps[:, :, row, column]
-    return canvas[:, :, padding[0] : sizes[0] - padding[0], padding[1] : sizes[1] - padding[1]]
+        corner = result[:, :, row * dilation[0] :, column * dilation[1] :]
+        corner[:, :, : reach[0] : stride[0], : reach[1] : stride[1]] += patches[:, :, row, column]
+    return result[:, :, padding[0] : sizes[0] - padding[0], padding[1] : sizes[1] - padding[1]]
 
 
 def as_2d(attrs: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +108,7 @@ def as_2d(attrs: dict[str, Any]) -> dict[str, Any]:
 def _products(x: Array, weight: Array, **attrs: Any) -> Array:
     if x.ndim == 3:
         return _products(x[:, :, None], weight[:, :, None], **as_2d(attrs))[:, :, 0]
-    return (_scattering if attrs["transposed"] else _gathering)(x, weight, **attrs)
+    return (_transposed if attrs["transposed"] else _direct)(x, weight, **attrs)
 
 
 def convolution(x: Array, weight: Array, bias: Array | None, **attrs: Any) -> Array:
@@ -116,7 +117,7 @@ def convolution(x: Array, weight: Array, bias: Array | None, **attrs: Any) -> Ar
 
 
 def _meets_padding(shape: Shape, taps: Array, attrs: dict[str, Any]) -> Array:
-    """The outputs for which one of these taps falls beyond the input. A gap is not beyond it."""
+    """The outputs for which one of these taps falls outside the input, not just between pixels."""
     border, padding = attrs["padding"], (0,) * len(attrs["padding"])
     if attrs["transposed"]:
         border = tuple(map(span, taps.shape[2:], attrs["dilation"]))
@@ -136,10 +137,10 @@ def _bound(
         bias = Estimate(per_channel(bias.value, result), per_channel(bias.error, result))
     terms = _terms(x.value, weight.value, bias, **attrs)
     error = product_error(functools.partial(_products, **attrs), result, x, weight, bias, terms)
-    wild = ~np.isfinite(weight.value + weight.error)
-    if wild.any() and (attrs["transposed"] or any(attrs["padding"])):
+    non_finite = ~np.isfinite(weight.value + weight.error)
+    if non_finite.any() and (attrs["transposed"] or any(attrs["padding"])):
         # PyTorch's own kernels disagree on whether such a weight times the padding is NaN.
-        error = unjudged_where(_meets_padding(x.value.shape, wild, attrs), error)
+        error = unjudged_where(_meets_padding(x.value.shape, non_finite, attrs), error)
     return error
 
 

@@ -1,6 +1,6 @@
-"""Ops on each element alone, with broadcasting. Any operand but one may be a plain number.
+"""Elementwise ops, with broadcasting. Any operand but one may be a plain number.
 
-The error of each function is what Vulkan allows its usual formula (docs/bounds.md).
+Each function's error bound is what Vulkan allows for its usual formula (docs/bounds.md).
 """
 
 import functools
@@ -17,9 +17,10 @@ from texeltwin.reference.estimate import TINY, ULP, Estimate, finite_size, unjud
 from texeltwin.reference.op import EpilogueStage, Meta, broadcast, common_dtype, declare, distance
 
 Rule = Callable[..., Array]
-# How many operands each of the ops declared by `elementwise` takes.
+# The number of operands of each op that `elementwise` has declared.
 ARITIES: dict[str, int] = {}
 BITS = (*INTEGERS, "bool")
+# Vulkan's absolute errors for log near 1, and for sin and cos.
 LOG_ERROR = 2.0**-21
 TRIG_ERROR = 2.0**-11
 ATAN_ULPS = 4096
@@ -30,6 +31,7 @@ ACTIVATIONS = (
     *("hardswish", "hardsigmoid", "gelu", "gelu_tanh"),
 )
 _SATURATING = ("add", "clamp", "maximum", "minimum", "sub")
+_SCALING = ("mul", "div", "div_trunc", "floor_divide", "leaky_relu")
 _FUSES_AS = {"add": EpilogueStage.RESIDUAL, **dict.fromkeys(ACTIVATIONS, EpilogueStage.ACTIVATION)}
 
 
@@ -37,7 +39,7 @@ def _broadcast(*operands: Meta | Scalar) -> tuple[int, ...]:
     return broadcast(*(x.shape for x in operands if isinstance(x, Meta)))
 
 
-def spread(function: Rule, result: Array, *operands: Estimate) -> Array:
+def _propagated(function: Rule, result: Array, *operands: Estimate) -> Array:
     """How far the operands' errors can move a function that is monotonic in each of them."""
     ends = [
         (x.value - x.error, x.value + x.error) if x.error.any() else (x.value,) for x in operands
@@ -64,7 +66,8 @@ def elementwise(
 ) -> None:
     """Declare an op whose own error is `ulps` of the result plus `absolute`.
 
-    It must be monotonic in each operand except where `breaks` says, or no steeper than `slope`.
+    It must be monotonic in each operand, or else no steeper than `slope`. `breaks` gives the
+    elements at which that fails, such as those near a pole, and they are left unjudged.
     """
 
     def shape(*operands: Meta | Scalar) -> Meta:
@@ -74,9 +77,9 @@ def elementwise(
 
     def bound(result: Array, *operands: Estimate) -> Array:
         if operands[0].value.dtype.kind != "f":
-            doubt = functools.reduce(np.logical_or, (x.error > 0 for x in operands))
-            return unjudged_where(doubt, np.zeros(result.shape))
-        error = slope * operands[0].error if slope else spread(value, result, *operands)
+            uncertain = functools.reduce(np.logical_or, (x.error > 0 for x in operands))
+            return unjudged_where(uncertain, np.zeros(result.shape))
+        error = slope * operands[0].error if slope else _propagated(value, result, *operands)
         if ulps or absolute:
             values = [x.value for x in operands]
             relative = ULP * (ulps(*values) if callable(ulps) else ulps)
@@ -85,7 +88,8 @@ def elementwise(
             error = error + np.where(np.isfinite(result), own, 0.0)
         return error if breaks is None else unjudged_where(breaks(*operands), error)
 
-    facts = {"saturates": name in _SATURATING, "multiplies": name == "mul", "jumps": jumps}
+    facts = {"saturates": name in _SATURATING, "scales": name in _SCALING, "jumps": jumps}
+    facts["multiplies"] = name == "mul"
     declare(name, dtypes, shape, value, bound, fuses_as=_FUSES_AS.get(name), **facts)
     ARITIES[name] = arity
 
@@ -120,12 +124,12 @@ def hardsigmoid(x: Array) -> Array:
 
 
 def _exp_ulps(x: Array) -> Array:
-    # Beyond this the result has left fp32 altogether.
+    # Beyond 200 the result has overflowed or underflowed in fp32.
     return np.asarray(3 + 2 * np.minimum(np.abs(x), 200))
 
 
 def _gate_error(x: Array) -> Array:
-    """x times a gate that is good to 2^-20, and has shut completely by |x| = 8."""
+    """The error of GELU: x times a gate that is good to 2^-20, and is exactly 0 or 1 by |x| = 8."""
     return 2.0**-20 * np.minimum(np.abs(x), 8)
 
 
@@ -144,7 +148,7 @@ def _tan_breaks(x: Estimate) -> Array:
 
 
 def _spans_unit_domain(x: Estimate) -> Array:
-    """Both ends then give NaN, though a number between them need not."""
+    """Where x's interval holds all of [-1, 1]. Both its ends give NaN, but its middle need not."""
     return np.asarray(x.error >= np.abs(x.value) + 1)
 
 
@@ -244,7 +248,7 @@ def _sawtooth_breaks(a: Estimate, b: Estimate) -> Array:
     """Where the errors can change the whole part of the quotient."""
     if not (a.error.any() or b.error.any()):
         return np.zeros((), bool)
-    steps = spread(np.floor_divide, np.floor_divide(a.value, b.value), a, b) > 0
+    steps = _propagated(np.floor_divide, np.floor_divide(a.value, b.value), a, b) > 0
     return ((a.error > 0) | (b.error > 0)) & (steps | a.may_be_zero() | b.may_be_zero())
 
 
@@ -256,7 +260,7 @@ def power(a: Array, b: Array) -> Array:
 
 
 def _power_ulps(a: Array, b: Array) -> Array:
-    """That of exp2(b * log2(a)), where an error in the exponent is a relative one in the result."""
+    """The error of exp2(b * log2(a)). An error in the exponent is a relative one in the result."""
     exponent = np.minimum(finite_size(b * np.log2(np.abs(a))), 300)
     near_one = (np.abs(a) >= 0.5) & (np.abs(a) <= 2) & (np.abs(a) != 1) & (exponent < 300)
     return np.asarray(
@@ -355,7 +359,7 @@ def _cast_bound(result: Array, x: Estimate, *, dtype: str) -> Array:
         return x.error
     # C++ leaves the rest undefined. Within int32, PyTorch wraps to the narrower types.
     defined = np.abs(x.value) + x.error < (2.0**63 if dtype == "int64" else 2.0**31)
-    return unjudged_where(~defined, spread(np.trunc, np.trunc(x.value), x))
+    return unjudged_where(~defined, _propagated(np.trunc, np.trunc(x.value), x))
 
 
 declare("cast", DTYPES, lambda x, *, dtype: Meta(x.shape, dtype), cast, _cast_bound, converts=True)

@@ -44,8 +44,8 @@ def index_select(x: Array, index: Array, *, dim: int, wrap: bool) -> Array:
 
 
 def _index_select_bound(_: Array, x: Estimate, index: Estimate, *, dim: int, wrap: bool) -> Array:
-    doubt = index.error.reshape(index.error.shape + (1,) * (x.value.ndim - dim - 1)) > 0
-    return unjudged_where(doubt, index_select(x.error, index.value, dim=dim, wrap=wrap))
+    uncertain = index.error.reshape(index.error.shape + (1,) * (x.value.ndim - dim - 1)) > 0
+    return unjudged_where(uncertain, index_select(x.error, index.value, dim=dim, wrap=wrap))
 
 
 _declare("index_select", DTYPES, _index_select_shape, index_select, _index_select_bound)

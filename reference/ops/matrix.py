@@ -26,7 +26,7 @@ from texeltwin.reference.op import (
 )
 
 Product = Callable[[Array, Array], Array]
-# Counting the nonzero terms costs another product, which a short sum does not repay.
+# The fewest terms for which the nonzero ones are counted. That costs another product.
 _COUNTED_FROM = 32
 
 
@@ -56,7 +56,7 @@ def product_error(
     if b.error.any():
         error += product(size_a, finite_size(b.error))
     for x, other, reach in ((a, b, product), (b, a, lambda x, other: product(other, x))):
-        # An unjudged factor spoils its sums, and so does infinity times a factor of unsure sign.
+        # A sum is unjudged if a factor is, or if infinity meets a factor of uncertain sign.
         if (unknown := x.error == np.inf).any():
             error = unjudged_where(reach(unknown * 1.0, np.ones(other.value.shape)) > 0, error)
         if (infinite := np.isinf(x.value)).any():

@@ -28,7 +28,7 @@ from texeltwin.reference.ops.reduction import (
 )
 
 
-def _below_peak(x: Array, dim: int) -> Array:
+def _minus_max(x: Array, dim: int) -> Array:
     return np.asarray(x - x.max(dim, keepdims=True, initial=-np.inf))
 
 
@@ -37,17 +37,17 @@ def _log_total(exponents: Array, dim: int) -> Array:
 
 
 def log_softmax(x: Array, *, dim: int) -> Array:
-    exponents = _below_peak(x, dim)
+    exponents = _minus_max(x, dim)
     return np.asarray(exponents - _log_total(exponents, dim))
 
 
 def _exponent_error(x: Estimate, exponents: Array) -> Array:
-    """That of the input, of the subtraction and of exp, as an error in the exponent."""
+    """The errors of the input, of the subtraction and of exp, as one error in the exponent."""
     return np.asarray(x.error + ULP * (3 + 3 * finite_size(exponents)))
 
 
 def _total_ulps(x: Estimate, shares: Array, dim: int) -> Array:
-    """The relative error of adding up the powers, with the sum perhaps rescaled at each.
+    """The relative error of summing the exponentials. An online softmax rescales at each term.
 
     No term loses more than its own size, and terms that are all exp(0) are whole numbers.
     """
@@ -57,11 +57,11 @@ def _total_ulps(x: Estimate, shares: Array, dim: int) -> Array:
 
 
 def _log_softmax_error(x: Estimate, dim: int) -> Array:
-    exponents = _below_peak(x.value, dim)
+    exponents = _minus_max(x.value, dim)
     slack = _exponent_error(x, exponents)
     middle, high, low = (_log_total(exponents + side * slack, dim) for side in (0, 1, -1))
     adding = _total_ulps(x, np.exp(exponents + slack - low), dim)
-    # The total may be taken away as its logarithm, and need not divide.
+    # A kernel may subtract the logarithm of the total, and not divide by it.
     ulps = 8 + np.minimum(adding + 6 * middle, 4 * x.value.shape[dim])
     error = slack + np.maximum(high - middle, middle - low) + ULP * ulps
     unknown = (x.error == np.inf).any(dim, keepdims=True)
@@ -77,7 +77,7 @@ def _log_softmax_sharing(result: Array, x: Estimate, *, dim: int) -> Sharing:
 
 
 def softmax(x: Array, *, dim: int) -> Array:
-    powers = np.exp(_below_peak(x, dim))
+    powers = np.exp(_minus_max(x, dim))
     return np.asarray(powers / powers.sum(dim, keepdims=True))
 
 
@@ -128,13 +128,13 @@ def rms_norm(x: Array, weight: Array | None, *, rank: int, eps: float) -> Array:
 def _rms_formula(
     x: Estimate, square: Estimate, weight: Estimate | None, rank: int, eps: float
 ) -> Estimate:
-    """`square` is the mean of the squares of x."""
+    """x / sqrt(square + eps) * weight, where `square` is the mean of the squares of x."""
     total, floor = fp32("add", square, float(eps)), eps * (1 - 2 * ULP)
     # However far off it is, a sum of squares is not negative.
     excess = np.maximum(floor - (total.value - total.error), 0) / 2
     excess = np.where(np.isfinite(excess) & (floor > TINY), excess, 0.0)
     result = fp32("div", x, fp32("sqrt", Estimate(total.value + excess, total.error - excess)))
-    # Finite squares that overflow fp32 leave the whole row open.
+    # If the squares of finite elements overflow fp32, the whole row is unjudged.
     overflowed = np.isinf(square.value) & np.isfinite(x.value).all(
         _last(x.value, rank), keepdims=True
     )
@@ -152,7 +152,7 @@ def _rms_norm_bound(
 def _norm_sharing(
     result: Array, x: Estimate, *affine: Estimate | None, rank: int, eps: float
 ) -> Sharing:
-    """A layer norm, which has a place for a bias, shares its mean as well as its scale."""
+    """A row shares its scale. In a layer norm, which has a bias operand, it shares its mean too."""
     dims, centres = _last(x.value, rank), len(affine) == 2
     weight = affine[0] or Estimate.exact(1.0)
     bias = (affine[-1] if centres else None) or Estimate.exact(0.0)
@@ -162,7 +162,7 @@ def _norm_sharing(
     normal = (x.error + 4 * ULP * sizes) * scale
     error = normal * np.abs(weight.value) + sizes * scale * weight.error
     error = error + bias.error + 2 * ULP * np.abs(bias.value)
-    # Any step on the way may be subnormal, and be flushed.
+    # Any intermediate result may be subnormal, and be flushed to zero.
     error = error + TINY * (1 + sizes + (1 + 2 * scale) * np.abs(weight.value))
     shift = [np.broadcast_to(weight.value, result.shape)] if centres else []
     return Sharing(dims, [centred * weight.value, *shift], error)
@@ -212,7 +212,7 @@ def batch_norm(
 
 
 def _batch_norm_bound(result: Array, x: Estimate, *vectors: Estimate, eps: float) -> Array:
-    """That of x * scale + shift, which also covers subtracting the mean first."""
+    """The error of x * scale + shift, which also covers subtracting the mean first."""
     weight, bias, centre, var = (
         Estimate(per_channel(v.value, x.value), per_channel(v.error, x.value), v.given)
         for v in vectors

@@ -71,7 +71,7 @@ def max_pool2d(x: Array, **attrs: Any) -> Array:
 
 
 def _empty_windows(x: Array, **attrs: Any) -> Array:
-    """Infinite where dilation steps over the whole input, which PyTorch leaves undefined."""
+    """An infinite error where dilation skips the whole input, which PyTorch leaves undefined."""
     return np.where(_windows(np.ones(x.shape[-2:], bool), False, **attrs).any(-1), 0.0, np.inf)
 
 
@@ -84,7 +84,7 @@ declare_image_op("max_pool2d", NUMBERS, _shape, max_pool2d, _max_bound)
 
 
 def max_pool2d_indices(x: Array, **attrs: Any) -> Array:
-    """The place of each maximum in its plane: the first of equal ones, but the last NaN."""
+    """The index of each maximum in its plane: the first of equal ones, but the last NaN."""
     plane = x.shape[-2] * x.shape[-1]
     places = _windows(np.arange(plane).reshape(x.shape[-2:]), -1, **attrs)
     values = _windows(x, _lowest(x), **attrs)

@@ -31,28 +31,30 @@ def _decode(codes: Array, encoding: str) -> Array:
     return np.where(codes < 8, codes, codes - 16) if encoding == "int4" else codes
 
 
-def _spread(groups: Array, columns: int) -> Array:
+def _per_column(groups: Array, columns: int) -> Array:
     return groups.repeat(columns // groups.shape[1], 1)
 
 
 def dequantize(codes: Array, scales: Array, zeros: Array | None, *, encoding: str) -> Array:
     levels = _decode(codes, encoding)
     if zeros is not None:
-        levels = levels - _spread(zeros, levels.shape[1])
-    return np.asarray(levels * _spread(scales, levels.shape[1]))
+        levels = levels - _per_column(zeros, levels.shape[1])
+    return np.asarray(levels * _per_column(scales, levels.shape[1]))
 
 
 def _bound(
     result: Array, codes: Estimate, scales: Estimate, zeros: Estimate | None, *, encoding: str
 ) -> Array:
-    def spread(x: Estimate) -> Estimate:
-        return Estimate(_spread(x.value, result.shape[1]), _spread(x.error, result.shape[1]))
+    def per_column(x: Estimate) -> Estimate:
+        return Estimate(
+            _per_column(x.value, result.shape[1]), _per_column(x.error, result.shape[1])
+        )
 
-    doubt = np.where(codes.error > 0, np.inf, 0.0).repeat(2 if encoding.endswith("4") else 1, 1)
-    levels = Estimate(_decode(codes.value, encoding).astype(np.float64), doubt)
+    uncertain = np.where(codes.error > 0, np.inf, 0.0).repeat(2 if encoding.endswith("4") else 1, 1)
+    levels = Estimate(_decode(codes.value, encoding).astype(np.float64), uncertain)
     if zeros:
-        levels = fp32("sub", levels, spread(zeros))
-    return error_of(fp32("mul", levels, spread(scales)), result)
+        levels = fp32("sub", levels, per_column(zeros))
+    return error_of(fp32("mul", levels, per_column(scales)), result)
 
 
 # Quantized weights must reach the device as they are, so they are never folded.

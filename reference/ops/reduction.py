@@ -42,7 +42,7 @@ def total(x: Array, *, dims: Shape, keepdim: bool) -> Array:
 
 
 def sum_error(add: Callable[[Array], Array], x: Estimate) -> Array:
-    """The error of `add`, which sums some elements of x into each of its own."""
+    """The error of `add`, each of whose results is a sum of some elements of x."""
     error = add(x.error)
     if x.value.dtype.kind != "f":
         return error
@@ -78,7 +78,7 @@ def var(x: Array, *, dims: Shape, keepdim: bool, correction: float) -> Array:
 
 
 def deviations(x: Estimate, dims: Shape) -> Estimate:
-    """x less its mean, which may be a sum over a count, or a running mean as Welford's is."""
+    """x minus its mean. A kernel may divide a sum by the count, or keep Welford's running mean."""
     count = max(_count(x.value, dims), 1)
     centre = fp32("mean", x, dims=dims, keepdim=True)
     incoming = mean(x.error, dims=dims, keepdim=True)
@@ -93,7 +93,7 @@ def deviations(x: Estimate, dims: Shape) -> Estimate:
 
 
 def squared_deviations(x: Estimate, centred: Estimate, dims: Shape, keepdim: bool) -> Estimate:
-    """Their sum, from two passes or by Welford's method. `centred` is from `deviations`."""
+    """The sum of the squares of `centred`, from `deviations`, in two passes or Welford's way."""
 
     def add(a: Array) -> Array:
         return total(a, dims=dims, keepdim=keepdim)
@@ -136,13 +136,13 @@ def extreme_error(pick: Callable[[Array], Array], result: Array, x: Estimate) ->
 
 
 def position_error(candidates: Array, errors: Array, axis: Any) -> Array:
-    """An index of the largest is unjudged where the errors could put another one ahead."""
+    """The error of an argmax: infinite where the errors could put another candidate ahead."""
     if not errors.any():
         return np.zeros(errors.sum(axis).shape)
     floor = (candidates - errors).max(axis, keepdims=True)
     rivals = ~(candidates + errors < floor)
-    doubt = (rivals.sum(axis) > 1) & (rivals & (errors > 0)).any(axis)
-    return np.where(doubt | (errors == np.inf).any(axis), np.inf, 0.0)
+    uncertain = (rivals.sum(axis) > 1) & (rivals & (errors > 0)).any(axis)
+    return np.where(uncertain | (errors == np.inf).any(axis), np.inf, 0.0)
 
 
 def _declare_extreme(name: str, pick: Any, locate: Any, sign: int) -> None:
@@ -156,7 +156,7 @@ def _declare_extreme(name: str, pick: Any, locate: Any, sign: int) -> None:
         return Meta(_extreme_shape(x, dims=(dim,), keepdim=keepdim).shape, "int64")
 
     def index(x: Array, *, dim: int, keepdim: bool) -> Array:
-        """The first of equal extremes, or the first NaN."""
+        """The index of the first of equal extremes, or of the first NaN."""
         return np.asarray(locate(x, dim, keepdims=keepdim))
 
     def index_bound(result: Array, x: Estimate, *, dim: int, keepdim: bool) -> Array:

@@ -12,7 +12,7 @@ from texeltwin.reference.ops.pooling import declare_image_op, max_pool2d, resize
 
 GRID_MODES = ("bilinear", "nearest", "bicubic")
 GRID_PADDINGS = ("zeros", "border", "reflection")
-# Up to this height plus width of the result, PyTorch takes another kernel on a CPU.
+# While the result's height plus width is at most this, PyTorch uses another kernel on a CPU.
 _SMALL_IMAGE = 128
 Scales = tuple[float | None, ...]
 
@@ -62,10 +62,10 @@ def upsample_bilinear2d(x: Array, *, size: Shape, scales: Scales, align_corners:
     return x
 
 
-def _blend_error(x: Estimate, radius: int, slack: Array | float, pick: Any) -> Array:
-    """The error of a blend of pixels whose weights are off by `slack` in all.
+def _interpolation_error(x: Estimate, radius: int, slack: Array | float, pick: Any) -> Array:
+    """The error of an interpolation whose weights' errors add up to `slack`.
 
-    `pick` reads a plane at the pixel nearest to each sample; the blend stays within `radius` of it.
+    `pick` reads a plane at the pixel nearest to each sample. All taps are within `radius` of it.
     """
     window = {"kernel": (2 * radius + 1,) * 2, "padding": (radius, radius), "stride": (1, 1)}
     size, error = (
@@ -83,7 +83,7 @@ def _bilinear_bound(
     rows, columns = map(_sources, plane, size, scales, [align_corners] * 2)
     slack = 8 * ULP * (rows[:, None] + columns + 2)
     nearest = np.rint(rows).astype(int)[:, None], np.rint(columns).astype(int)
-    error = _blend_error(x, 1, slack, lambda a: a[..., nearest[0], nearest[1]])
+    error = _interpolation_error(x, 1, slack, lambda a: a[..., nearest[0], nearest[1]])
     # The nearest pixel always has weight, so a NaN there is certain.
     certain = np.isnan(x.value) & (x.error == 0)
     error = np.where(certain[..., nearest[0], nearest[1]], 0.0, error)
@@ -104,12 +104,12 @@ def _grid_shape(x: Meta, grid: Meta, *, mode: str, padding: str, align_corners: 
 
 
 def _pixel(coordinate: Array, size: int, align_corners: bool) -> Array:
-    """From [-1, 1] to pixels. Beyond a million the sample is unjudged, so only stay finite."""
+    """Map [-1, 1] to pixels. Beyond a million a sample is unjudged, and need only be finite."""
     unit = (np.nan_to_num(coordinate).clip(-1e6, 1e6) + 1) / 2
     return np.asarray(unit * (size - 1) if align_corners else unit * size - 0.5)
 
 
-def _folded(pixel: Array, size: int, padding: str, align_corners: bool) -> Array:
+def _apply_padding(pixel: Array, size: int, padding: str, align_corners: bool) -> Array:
     if padding == "zeros":
         return pixel
     if padding == "reflection":
@@ -119,7 +119,7 @@ def _folded(pixel: Array, size: int, padding: str, align_corners: bool) -> Array
 
 
 def _cubic(gap: Array) -> Array:
-    """Keys' kernel with a = -0.75."""
+    """The bicubic weight at this distance: Keys' kernel with a = -0.75."""
     near = (1.25 * gap - 2.25) * gap * gap + 1
     return np.where(gap <= 1, near, ((-0.75 * gap + 3.75) * gap - 6) * gap + 3)
 
@@ -132,9 +132,10 @@ def _taps(
     if mode == "bicubic":
         places = [np.floor(pixel) + step for step in (-1, 0, 1, 2)]
         return [
-            (_folded(at, size, padding, align_corners), _cubic(np.abs(pixel - at))) for at in places
+            (_apply_padding(at, size, padding, align_corners), _cubic(np.abs(pixel - at)))
+            for at in places
         ]
-    pixel = _folded(pixel, size, padding, align_corners)
+    pixel = _apply_padding(pixel, size, padding, align_corners)
     if mode == "nearest":
         return [(np.rint(pixel), np.ones(pixel.shape))]
     low = np.floor(pixel)
@@ -142,7 +143,7 @@ def _taps(
 
 
 def _read(x: Array, rows: Array, columns: Array) -> Array:
-    """[N, C, *rows.shape[1:]], with zeros outside the plane."""
+    """These pixels of x, as [N, C, *rows.shape[1:]], with zeros outside the plane."""
     inside = (rows >= 0) & (rows < x.shape[2]) & (columns >= 0) & (columns < x.shape[3])
     row, column = (np.where(inside, np.rint(at), 0).astype(int) for at in (rows, columns))
     picked = x[np.arange(len(x))[:, None, None], :, row, column]
@@ -164,19 +165,19 @@ def _grid_bound(
         coordinate, error = grid.value[..., axis], grid.error[..., axis]
         drifts.append(size * (error + 6 * ULP * (np.abs(coordinate) + 2)))
         pixels.append(
-            _folded(_pixel(coordinate, size, align_corners), size, padding, align_corners)
+            _apply_padding(_pixel(coordinate, size, align_corners), size, padding, align_corners)
         )
         nearest.append(np.rint(pixels[-1]).clip(0, size - 1))
-    doubt = ~(drifts[0] + drifts[1] < 0.25)
+    uncertain = ~(drifts[0] + drifts[1] < 0.25)
     if mode == "nearest":
         for pixel, drift in zip(pixels, drifts):
-            doubt |= np.rint(pixel - drift) != np.rint(pixel + drift)
+            uncertain |= np.rint(pixel - drift) != np.rint(pixel + drift)
         error = _read(x.error, np.rint(pixels[0]), np.rint(pixels[1]))
     else:
         radius = 2 if mode == "bicubic" else 1
         slack = 2 * radius * (drifts[0] + drifts[1])[:, None] + 32 * (radius - 1) * ULP
-        error = _blend_error(x, radius, slack, lambda a: _read(a, *nearest))
-    return unjudged_where(doubt[:, None], error)
+        error = _interpolation_error(x, radius, slack, lambda a: _read(a, *nearest))
+    return unjudged_where(uncertain[:, None], error)
 
 
 declare_image_op("grid_sampler_2d", FLOATS, _grid_shape, grid_sampler_2d, _grid_bound, jumps=True)

@@ -15,7 +15,7 @@ def sym_size(x: Meta, *, dim: int) -> int:
 
 
 def item(x: Meta | Array, *, index: int, low: int, high: int, example: int) -> int:
-    """One element of a graph input. `example` stands in for it while there is no data."""
+    """One element of a graph input. While there is no data, it is taken to be `example`."""
     if isinstance(x, Meta):
         return example
     if not -x.size <= index < x.size:
@@ -27,7 +27,7 @@ def item(x: Meta | Array, *, index: int, low: int, high: int, example: int) -> i
 
 
 def sym_formula(*operands: int, text: str) -> int:
-    """Any other arithmetic. The operands are the text's variables, in order."""
+    """Arithmetic that has no op of its own. The operands are the text's variables, in order."""
     result = compute(text, dict(zip(variables(text), operands)))
     if not isinstance(result, int) or not -(2**63) <= result < 2**63:
         raise Error(f"{text} is {result}, which is not a 64-bit integer")

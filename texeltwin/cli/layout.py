@@ -41,7 +41,7 @@ def layout(
             "transposed or rows."
         ),
     ] = None,
-    groups: Annotated[int, typer.Option(help="Of that convolution.")] = 1,
+    groups: Annotated[int, typer.Option(help="The groups of that convolution.")] = 1,
     element: Annotated[
         str | None, typer.Option(help="Say where this index, such as 1,4,2,0, is stored.")
     ] = None,

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def _form(op: "Op") -> dict[str, list[str]]:
-    """Its operands and attributes, from the signature of its value or else of its shape rule."""
+    """An op's operands and attributes, from the signature of its `value` or else its `shape`."""
     from texeltwin.reference.ops.elementwise import ARITIES
 
     rules = [inspect.signature(x).parameters for x in (op.value, op.shape) if inspect.isfunction(x)]

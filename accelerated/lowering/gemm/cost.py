@@ -32,12 +32,12 @@ def terms(tile: Tile, product: Product, cores: int) -> tuple[tuple[float, ...], 
     reads = iterations * (tile.rows + tile.columns * (1 if tile.side else 4))
     traffic = groups * tile.block_k_steps * (tile.block_rows + 4 * tile.block_quads)
     finished = units if tile.side else ceil_div(units, tile.k_splits)
-    work = warps * iterations * units
+    work, splits = warps * iterations * units, tile.k_splits > 1
     return (
-        (work, work * (tile.k_splits > 1), warps * reads, warps * loads, traffic, warps),
+        (work, work if splits else 0, warps * reads, warps * loads, traffic, warps),
         (waves, waves * iterations * units, waves * reads, waves * loads),
         (
-            waves * units * (tile.k_splits > 1),
+            waves * units if splits else 0,
             waves * finished,
             waves * tile.k_splits,
             warps * units,

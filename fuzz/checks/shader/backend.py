@@ -1,6 +1,6 @@
 """Dispatches a user's shader in a child process, and shows that to the judge as a backend.
 
-Only the dispatch crosses over: the user's functions could not be pickled.
+Only the dispatch is sent to that process: the user's functions could not be pickled.
 """
 
 import functools
@@ -21,7 +21,7 @@ from texeltwin.reference.graph import Graph
 from texeltwin.reference.layout import Layout
 from texeltwin.reference.protocol import Arguments, Observation, Options
 
-# These two last as long as the child does.
+# The launcher and the set of compiled pipelines last as long as the child process does.
 _launcher = functools.cache(Launcher)
 _compiled = set[object]()
 

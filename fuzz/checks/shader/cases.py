@@ -33,7 +33,7 @@ _SMALL_NUMEL, _LARGE_NUMEL, _MAX_NUMEL = 20_000, 2**20, 2**25
 _MAX_SIZE, _MAX_WORKGROUPS = 65, 65535
 # The long dim of a large case: both sides of kernels' usual thresholds, and real models' widths.
 _LONG = (257, 769, 1024, 1025, 2049, 4096, 4097, 8193, 11008, 16381, 32768, 32769, 65537, 151936)
-# Texels beyond the tensor. The simplest has some, so that a shrunk case still shows stray writes.
+# Spare texels after a tensor. Shrinking tends to the first, which must still show a stray write.
 _SPARES = (1, 0, 1, 2, 5)
 
 
@@ -148,7 +148,7 @@ class ShaderCases:
         draft, is_drawn_here = Draft(draw, ()), not isinstance(self.shapes, st.SearchStrategy)
         if tier.large and is_drawn_here:
             assert self.limits
-            # Some drivers end an invocation's loops early, and a kernel may make several passes.
+            # Some drivers end a thread's loops early, and a kernel may make several passes.
             longest = self.limits.loop_iterations // 4
             draft.lengthen(draft.pick([x for x in _LONG if x <= longest]), _LARGE_NUMEL // 8)
         shapes = self._draw_shapes(draw, draft)
@@ -226,7 +226,7 @@ class ShaderCases:
         grid = np.ravel(threads)
         require(
             grid.size <= 3 and grid.dtype.kind in "iu" and grid.min() >= 0,
-            f"grid must give up to three counts of invocations, not {threads!r}",
+            f"grid must give up to three counts of threads, not {threads!r}",
         )
         groups = tuple(map(ceil_div, [*grid.tolist(), 1, 1], local))
         spare, fixed = choices["spare"], tuple(constants.items())

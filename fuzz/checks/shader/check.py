@@ -1,4 +1,4 @@
-"""Holds a user's shader to one of our ops or to their function (docs/testing-your-shader.md)."""
+"""Checks a user's shader against a core op or their own function (docs/testing-your-shader.md)."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -129,7 +129,7 @@ def check_shader(
 
     `output` and `inputs` name its tensors, the inputs in the order of the op's operands. `params`
     and `grid` take the output's Layout, the inputs' Layouts and the attributes. The first gives the
-    uniforms, push constants and specialization constants by name, and the second the invocations.
+    uniforms, push constants and specialization constants by name, and the second the thread counts.
     """
     __tracebackhide__ = True  # For pytest.
     require(examples > 0, "examples must be at least 1")
