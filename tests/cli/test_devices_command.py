@@ -15,6 +15,7 @@ def test_it_lists_the_devices_and_the_compiler(tmp_path):
     assert (done.returncode, result["problems"]) == (0, [])
     assert f"0: {result['devices'][0]['name']} ({result['devices'][0]['kind']})" in done.stdout
     assert result["compiler"] in done.stdout
+    assert "half_stores" not in done.stdout  # Only running a shader can tell.
 
 
 def test_a_missing_driver_does_not_hide_a_missing_compiler(tmp_path):
