@@ -173,3 +173,13 @@ def test_sizes_in_an_archive_are_checked(tmp_path, monkeypatch):
     monkeypatch.setattr("texeltwin.formats.unpacking.ALWAYS_ALLOWED", 0)
     with pytest.raises(tt.Error, match="would unpack to"):
         tt.load(rewritten(tmp_path, lambda name, x: bytes(2**22) if name.endswith(".pt") else x))
+
+
+def test_native_batch_norm_gives_as_many_results_as_the_file_declares(tmp_path):
+    class Norm(nn.BatchNorm1d):
+        def forward(self, x):
+            statistics = self.running_mean, self.running_var
+            return torch.native_batch_norm(x, None, None, *statistics, False, 0.1, 1e-5)[:1]
+
+    inputs = (torch.randn(2, 3),)
+    assert_agrees(saved(tmp_path, Norm(3), inputs), Norm(3), [inputs])
