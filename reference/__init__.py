@@ -1,5 +1,6 @@
 """The specification, in NumPy alone: layouts, graphs, and each op's shape, value and bound."""
 
+from texeltwin.reference.arithmetic import Arithmetic
 from texeltwin.reference.errors import DataError, DeviceError, Error, LimitError, UnsupportedError
 from texeltwin.reference.graph import Graph, Node, Placement, State, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput
@@ -8,6 +9,7 @@ from texeltwin.reference.prepack import prepack_bias, prepack_conv
 from texeltwin.reference.protocol import Backend, Options, Program
 
 __all__ = [
+    "Arithmetic",
     "Backend",
     "DataError",
     "DeviceError",

@@ -1,5 +1,6 @@
 """A true value together with how far a correct device may be from it."""
 
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,22 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 FORMATS = {"float32": (ULP, TINY, FLOAT32_MAX), "float16": (2.0**-10, 2.0**-14, 65504.0)}
 # Sums are known to be exact for multiples of 1 / this.
 FINEST_GRID = 256
+
+
+class Rounding(NamedTuple):
+    """How the node that is being bounded may compute. `Arithmetic` sets any but the default."""
+
+    accumulator: str = "float32"
+    tf32: bool = False
+    winograd: bool = False
+
+
+ROUNDING = ContextVar("rounding", default=Rounding())  # noqa: B039  It is immutable.
+
+
+def accumulator() -> tuple[float, float, float]:
+    """The entry of FORMATS for the dtype in which sums are kept."""
+    return FORMATS[ROUNDING.get().accumulator]
 
 
 class Estimate(NamedTuple):
@@ -94,14 +111,15 @@ def finite_size(value: Array) -> Array:
 
 
 def summation_error(size: Array, result: Array, terms: int | Array) -> Array:
-    """The rounding error of an fp32 sum, in any order, whose terms' magnitudes add up to `size`.
+    """The rounding error of a sum, in any order, whose terms' magnitudes add up to `size`.
 
     Adding zero is exact, so `terms` need count only the others. Each may itself have been rounded.
     """
     # No partial sum passes the total of the positive terms, or that of the negative ones.
     peak = np.minimum((size + finite_size(result)) / 2, size)
-    error = ULP * (np.maximum(terms - 1, 0) * peak + size) + terms * TINY
-    return unjudged_where(size + error > FLOAT32_MAX, error)
+    ulp, tiny, largest = accumulator()
+    error = ulp * (np.maximum(terms - 1, 0) * peak + size) + terms * tiny
+    return unjudged_where(size + error > largest, error)
 
 
 def grid(x: Estimate) -> float:
@@ -116,5 +134,6 @@ def grid(x: Estimate) -> float:
 
 
 def adds_exactly(size: Array, spacing: float) -> bool:
-    """Whether fp32 holds every partial sum of terms on a grid of this spacing."""
-    return spacing > 0 and bool(size.max(initial=0) <= 2**24 * spacing)
+    """Whether the accumulator holds every partial sum of terms on a grid of this spacing."""
+    ulp, tiny, _ = accumulator()
+    return spacing >= tiny and bool(size.max(initial=0) <= 2 * spacing / ulp)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from texeltwin.fuzz.checks.shader.binding import Binding as Binding
     from texeltwin.fuzz.checks.shader.binding import whcn as whcn
     from texeltwin.fuzz.checks.shader.check import check_shader as check_shader
+    from texeltwin.reference import Arithmetic as Arithmetic
     from texeltwin.reference import Backend as Backend
     from texeltwin.reference import DataError as DataError
     from texeltwin.reference import Error as Error
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the command line starts without NumPy, Vulkan or PyTorch.
 _HOMES = {
+    "Arithmetic": "reference",
     "Backend": "reference",
     "Binding": "fuzz.checks.shader.binding",
     "Case": "formats.case",

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from texeltwin.reference.dtypes import FLOATS, Array, Shape
 from texeltwin.reference.errors import Error, require
-from texeltwin.reference.estimate import Estimate, unjudged_where
+from texeltwin.reference.estimate import ROUNDING, Estimate, accumulator, unjudged_where
 from texeltwin.reference.op import (
     EpilogueStage,
     Meta,
@@ -20,6 +20,10 @@ from texeltwin.reference.op import (
 )
 from texeltwin.reference.ops.matrix import product_error
 from texeltwin.reference.ops.movement import pad
+
+# Winograd's method with tiles of up to 6 by 6 outputs. Its transforms were measured to magnify
+# rounding by under a quarter of this (tests/reference/test_arithmetic.py).
+_WINOGRAD_TILE, _WINOGRAD_ULPS = 6, 512
 
 
 def span(kernel: int, dilation: int) -> int:
@@ -130,6 +134,18 @@ def _terms(x: Meta | Array, weight: Meta | Array, _: object, *, groups: int, **_
     return x.shape[1] // groups * math.prod(weight.shape[2:])
 
 
+def _winograd_error(x: Estimate, weight: Estimate, attrs: dict[str, Any]) -> Array:
+    """Each output of a tile takes rounding from all of the tile's inputs and all of the taps."""
+    taps = np.abs(weight.value).max((2, 3), keepdims=True) + np.zeros(weight.value.shape)
+    size = _products(np.abs(x.value) + x.error, taps, **attrs)
+    border, side = (0, 0, _WINOGRAD_TILE - 1, _WINOGRAD_TILE - 1), 2 * _WINOGRAD_TILE - 1
+    padded = pad(size, 0, before=border, after=border)
+    nearby = sliding_window_view(sliding_window_view(padded, side, 2).max(-1), side, 3).max(-1)
+    ulp, _, largest = accumulator()
+    ulp = max(ulp, 2.0**-10 if ROUNDING.get().tf32 else 0)
+    return unjudged_where(~(_WINOGRAD_ULPS * nearby < largest), _WINOGRAD_ULPS * ulp * nearby)
+
+
 def _bound(
     result: Array, x: Estimate, weight: Estimate, bias: Estimate | None, **attrs: Any
 ) -> Array:
@@ -137,6 +153,9 @@ def _bound(
         bias = Estimate(per_channel(bias.value, result), per_channel(bias.error, result))
     terms = _terms(x.value, weight.value, bias, **attrs)
     error = product_error(functools.partial(_products, **attrs), result, x, weight, bias, terms)
+    is_plain = {*attrs["stride"], *attrs["dilation"]} == {1} and not attrs["transposed"]
+    if ROUNDING.get().winograd and is_plain and weight.value.shape[2:] == (3, 3):
+        error = error + _winograd_error(x, weight, attrs)
     non_finite = ~np.isfinite(weight.value + weight.error)
     if non_finite.any() and (attrs["transposed"] or any(attrs["padding"])):
         # PyTorch's own kernels disagree on whether such a weight times the padding is NaN.

@@ -7,6 +7,8 @@ import numpy as np
 from texeltwin.reference.dtypes import FLOATS, NUMBERS, Array
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.estimate import (
+    FORMATS,
+    ROUNDING,
     ULP,
     Estimate,
     adds_exactly,
@@ -39,6 +41,14 @@ def _nonzero_terms(product: Product, a: Estimate, b: Estimate, terms: int) -> in
     return product(*(mask.astype(np.float32 if terms < 2**24 else np.float64) for mask in masks))
 
 
+def _in_tf32(x: Estimate) -> Estimate:
+    """The operand once it is cut to TF32, which has the 10 bits of fraction that fp16 has."""
+    with np.errstate(all="ignore"):
+        is_exact = (np.frexp(x.value)[0] * 2**11 % 1 == 0) & (x.error == 0)
+    narrowing = FORMATS["float16"][0] * (finite_size(x.value) + x.error)
+    return x._replace(error=x.error + np.where(is_exact, 0.0, narrowing))
+
+
 def product_error(
     product: Product,
     result: Array,
@@ -48,6 +58,8 @@ def product_error(
     terms: int,
 ) -> Array:
     """The error of `product`, which sums `terms` products into each element, plus a bias."""
+    if ROUNDING.get().tf32:
+        a, b = _in_tf32(a), _in_tf32(b)
     size_a, size_b = finite_size(a.value), finite_size(b.value)
     size = product(size_a, size_b)
     error = np.zeros(size.shape)

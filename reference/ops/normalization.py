@@ -8,7 +8,14 @@ import numpy as np
 
 from texeltwin.reference.dtypes import FLOATS, Array, Shape
 from texeltwin.reference.errors import require
-from texeltwin.reference.estimate import TINY, ULP, Estimate, finite_size, unjudged_where
+from texeltwin.reference.estimate import (
+    TINY,
+    ULP,
+    Estimate,
+    accumulator,
+    finite_size,
+    unjudged_where,
+)
 from texeltwin.reference.op import (
     EpilogueStage,
     Meta,
@@ -51,9 +58,10 @@ def _total_ulps(x: Estimate, shares: Array, dim: int) -> Array:
 
     No term loses more than its own size, and terms that are all exp(0) are whole numbers.
     """
-    rounded = 4 * np.minimum(shares / ULP, 1).sum(dim, keepdims=True)
+    ulp = accumulator()[0]
+    rounded = 4 * np.minimum(shares / ulp, 1).sum(dim, keepdims=True)
     is_whole = (((x.value == 0) & (x.error == 0)) | (shares == 0)).all(dim, keepdims=True)
-    return np.where(is_whole & (x.value.shape[dim] <= 2**24), 4.0, rounded)
+    return np.where(is_whole & (x.value.shape[dim] <= 2 / ulp), 4.0, rounded)
 
 
 def _log_softmax_error(x: Estimate, dim: int) -> Array:
@@ -63,7 +71,7 @@ def _log_softmax_error(x: Estimate, dim: int) -> Array:
     adding = _total_ulps(x, np.exp(exponents + slack - low), dim)
     # A kernel may subtract the logarithm of the total, and not divide by it.
     ulps = 8 + np.minimum(adding + 6 * middle, 4 * x.value.shape[dim])
-    error = slack + np.maximum(high - middle, middle - low) + ULP * ulps
+    error = slack + np.maximum(high - middle, middle - low) + accumulator()[0] * ulps
     unknown = (x.error == np.inf).any(dim, keepdims=True)
     return unjudged_where(unknown, np.where(np.isnan(middle), 0.0, error))
 

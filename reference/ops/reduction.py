@@ -9,9 +9,8 @@ import numpy as np
 from texeltwin.reference.dtypes import DTYPES, FLOATS, NUMBERS, Array, Shape
 from texeltwin.reference.errors import require
 from texeltwin.reference.estimate import (
-    TINY,
-    ULP,
     Estimate,
+    accumulator,
     adds_exactly,
     finite_size,
     grid,
@@ -85,10 +84,11 @@ def deviations(x: Estimate, dims: Shape) -> Estimate:
     size = mean(finite_size(x.value), dims=dims, keepdim=True) + incoming
     # A running mean rounds at every element, whole or zero, unless all the elements are equal.
     peak = (size + finite_size(centre.value) + incoming) / 2
-    running = ULP * (count * peak + 4 * (2 + math.log(count)) * size) + count * TINY
+    ulp, tiny, _ = accumulator()
+    running = ulp * (count * peak + 4 * (2 + math.log(count)) * size) + count * tiny
     highest = x.value.max(dims, keepdims=True, initial=-np.inf)
     is_constant = (x.value == highest).all(dims, keepdims=True) & (incoming == 0)
-    error = incoming + np.where(is_constant, 4 * ULP * size, running)
+    error = incoming + np.where(is_constant, 4 * ulp * size, running)
     return fp32("sub", x, Estimate(centre.value, np.fmax(centre.error, error)))
 
 
@@ -103,9 +103,9 @@ def squared_deviations(x: Estimate, centred: Estimate, dims: Shape, keepdim: boo
     size = finite_size(value) + error
     dense = summation_error(size, size, _count(x.value, dims) + 3)
     # If the k-th element is zero, it adds at most (sum of |x| / k)^2, and loses no more than that.
-    energy = add(sizes * sizes)
-    sparse = ULP * add(sizes > 0) * energy + 3 * add(sizes) * np.sqrt(ULP * energy)
-    sparse = unjudged_where(dense == np.inf, sparse + _count(x.value, dims) * TINY)
+    energy, (ulp, tiny, _) = add(sizes * sizes), accumulator()
+    sparse = ulp * add(sizes > 0) * energy + 3 * add(sizes) * np.sqrt(ulp * energy)
+    sparse = unjudged_where(dense == np.inf, sparse + _count(x.value, dims) * tiny)
     return stored(value, error + np.fmin(dense, sparse), "float32")
 
 
