@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from texeltwin.formats.importer import bounded
 from texeltwin.formats.unpacking import DEFLATE_GROWTH, check_growth, check_zip, read_npy
 from texeltwin.reference.dtypes import FLOATS, Array, narrow
 from texeltwin.reference.errors import Error, require
+from texeltwin.reference.graph import Graph
 from texeltwin.reference.inputs import Input, IntInput, as_arguments, check_sizes
 from texeltwin.reference.protocol import Arguments
 
@@ -18,6 +20,7 @@ Inputs = Sequence[Input | IntInput]
 # An array, with its key if the file gives it one.
 Entry = tuple[str | None, Any]
 _RUN = re.compile(r"run(\d+)_(in\d+)")
+_RUN_OUTPUT = re.compile(r"run(\d+)_(out\d+)")
 
 
 def _is_zip(path: Path) -> bool:
@@ -81,7 +84,7 @@ def _read(path: Path) -> list[Entry]:
         raise Error(f"cannot read {path}: {error}") from None
 
 
-def _as_array(value: Any) -> Array:
+def as_array(value: Any) -> Array:
     if hasattr(value, "detach"):  # A PyTorch tensor, without importing PyTorch.
         value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
     return np.asarray(value)
@@ -91,7 +94,7 @@ def _converted(x: Input | IntInput, value: Any) -> Any:
     if isinstance(x, IntInput):
         return value
     try:
-        array = _as_array(value)
+        array = as_array(value)
     except (TypeError, RuntimeError) as error:
         raise Error(f"input {x.name!r} is not a plain tensor: {error}") from None
     require(array.dtype.kind in "biuf", f"input {x.name!r} must be {x.dtype}, not {array.dtype}")
@@ -115,10 +118,10 @@ def _suits(x: Input | IntInput, value: Any) -> bool:
         converted([x], [value])
     except Error:
         return False
-    return isinstance(x, IntInput) or (x.dtype in FLOATS) == (_as_array(value).dtype.kind == "f")
+    return isinstance(x, IntInput) or (x.dtype in FLOATS) == (as_array(value).dtype.kind == "f")
 
 
-def _ordered(inputs: Inputs, entries: Sequence[Entry]) -> list[Any]:
+def _ordered(inputs: Inputs, entries: Sequence[Entry], what: str = "inputs") -> list[Any]:
     """By name, by position, or by shape and dtype where only one order is possible."""
     named, names = dict(entries), [x.name for x in inputs]
     keys = [key for key, _ in entries]
@@ -134,9 +137,26 @@ def _ordered(inputs: Inputs, entries: Sequence[Entry]) -> list[Any]:
         if all(len(x) == 1 for x in suiting) and len({x[0] for x in suiting}) == len(inputs):
             return [named[x[0]] for x in suiting]
     raise Error(
-        f"cannot tell which of the keys {keys} are the inputs {names}: "
+        f"cannot tell which of the keys {keys} are the {what} {names}: "
         "use those names, or arr_0, arr_1 and so on"
     )
+
+
+def load_outputs(path: Path, graph: Graph) -> list[list[Array]]:
+    """The outputs that each run should give. Keys such as run0_out0 give several runs."""
+    entries, runs = _read(path), dict[int, list[Entry]]()
+    for key, value in entries:
+        if match := _RUN_OUTPUT.fullmatch(key or ""):
+            runs.setdefault(int(match[1]), []).append((match[2], value))
+    # One file may hold the inputs too.
+    named = [(key, x) for key, x in entries if re.fullmatch(r"out(put)?_?\d*", key or "")]
+    metas = (graph.bounds[name] for name in graph.outputs)
+    wanted = [Input(f"output{i}", x.dtype, bounded(x.shape)) for i, x in enumerate(metas)]
+    groups = [runs[number] for number in sorted(runs)] or [named or entries]
+    try:
+        return [list(map(as_array, _ordered(wanted, group, "outputs"))) for group in groups]
+    except (Error, TypeError, RuntimeError) as error:
+        raise Error(f"{path}: {error}") from None
 
 
 def load_inputs(paths: Sequence[Path], inputs: Inputs) -> list[Arguments]:

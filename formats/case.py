@@ -5,13 +5,14 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from texeltwin.formats.executorch.program import read_program
 from texeltwin.formats.unpacking import DEFLATE_GROWTH, check_growth, check_zip, read_npy
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import MALFORMED, Error, require
@@ -21,7 +22,8 @@ from texeltwin.reference.layout import Layout
 from texeltwin.reference.protocol import Arguments, Options
 from texeltwin.reference.strides import Arrangement, arranged, arrangement
 
-VERSION = 1
+# The format versions. The second holds an ExecuTorch program in place of its graph.
+_WITH_GRAPH, _WITH_PROGRAM = 1, 2
 SUFFIX = ".case"
 MAX_BYTES = 8 << 30
 MAX_JSON_BYTES = 256 << 20
@@ -72,6 +74,30 @@ def _rich(value: Any) -> Any:
     return value
 
 
+def _plain_graph(graph: Graph, stored: Callable[[Array], str]) -> dict[str, Any]:
+    return {
+        "inputs": [asdict(x) for x in graph.inputs],
+        "constants": {name: stored(array) for name, array in graph.constants.items()},
+        "states": [
+            {"name": s.name, "start": stored(s.start), "next": s.next} for s in graph.states
+        ],
+        "nodes": [
+            {
+                "op": node.op,
+                "inputs": _plain(node.inputs),
+                "output": node.output,
+                "attrs": {name: _plain(x) for name, x in node.attrs.items()},
+                "origin": node.origin,
+                **({"fp32": True} if node.fp32 else {}),
+            }
+            for node in graph.nodes
+        ],
+        "outputs": graph.outputs,
+        "placements": {name: asdict(x) for name, x in graph.placements.items()},
+        **({"guards": [asdict(x) for x in graph.guards]} if graph.guards else {}),
+    }
+
+
 def dumps(case: Case) -> bytes:
     """The same case always gives the same bytes."""
     file, graph = io.BytesIO(), case.graph
@@ -95,32 +121,19 @@ def dumps(case: Case) -> bytes:
             return name
 
         arrangements: dict[str, Any] = {}
-        index = {
-            "texeltwin_case": VERSION,
-            "note": case.note,
-            "inputs": [asdict(x) for x in graph.inputs],
-            "constants": {name: stored(array) for name, array in graph.constants.items()},
-            "states": [
-                {"name": s.name, "start": stored(s.start), "next": s.next} for s in graph.states
-            ],
-            "nodes": [
-                {
-                    "op": node.op,
-                    "inputs": _plain(node.inputs),
-                    "output": node.output,
-                    "attrs": {name: _plain(x) for name, x in node.attrs.items()},
-                    "origin": node.origin,
-                    **({"fp32": True} if node.fp32 else {}),
-                }
-                for node in graph.nodes
-            ],
-            "outputs": graph.outputs,
-            "placements": {name: asdict(x) for name, x in graph.placements.items()},
-            "options": asdict(case.options),
-            "steps": [step and [argument(x) for x in step] for step in case.steps],
-        }
+        if program := graph.file:
+            index: dict[str, Any] = {"texeltwin_case": _WITH_PROGRAM, "note": case.note}
+            index |= {"program": add("program.pte", program.data), "method": program.method}
+            index |= {"weights": add("weights.ptd", program.weights)} if program.weights else {}
+        else:
+            index = {
+                "texeltwin_case": _WITH_GRAPH,
+                "note": case.note,
+                **_plain_graph(graph, stored),
+            }
+        index["options"] = asdict(case.options)
+        index["steps"] = [step and [argument(x) for x in step] for step in case.steps]
         index |= {"arrangements": arrangements} if arrangements else {}
-        index |= {"guards": [asdict(x) for x in graph.guards]} if graph.guards else {}
         add(_INDEX, json.dumps(index, indent=1).encode())
     return file.getvalue()
 
@@ -146,7 +159,8 @@ def _require_within_limit(asked: int) -> None:
 def _check_entries(archive: zipfile.ZipFile, index: dict[str, Any], held: int) -> None:
     """An entry counts each time that it is named, since each becomes an array of its own."""
     arguments = (x for step in index["steps"] for x in step or () if not isinstance(x, int))
-    names = [*index["constants"].values(), *(x["start"] for x in index["states"]), *arguments]
+    names = [*index.get("constants", {}).values(), *(x["start"] for x in index.get("states", ()))]
+    names += [*arguments, *(index[key] for key in ("program", "weights") if key in index)]
     asked = sum(archive.getinfo(name).file_size for name in names)
     _require_within_limit(asked)
     check_growth(asked, held, DEFLATE_GROWTH)
@@ -167,25 +181,8 @@ def _peak_bytes(graph: Graph) -> int:
     return peak
 
 
-def _read(archive: zipfile.ZipFile, held: int) -> Case:
-    check_zip(archive, held)
-    json_bytes = archive.getinfo(_INDEX).file_size
-    require(json_bytes <= MAX_JSON_BYTES, f"it has over {MAX_JSON_BYTES >> 20} MiB of JSON")
-    index = json.loads(archive.read(_INDEX))
-    if index["texeltwin_case"] != VERSION:
-        raise Error(
-            f"it has format version {index['texeltwin_case']}: upgrade texeltwin to read it"
-        )
-    _check_entries(archive, index, held)
-
-    def array(name: str) -> Array:
-        # Read whole, since only that checks the entry's CRC.
-        loaded = read_npy(archive.read(name))
-        loaded = loaded.astype(loaded.dtype.newbyteorder("="), copy=False)
-        how = index.get("arrangements", {}).get(name)
-        return arranged(loaded, Arrangement(**how)) if how else loaded
-
-    graph = Graph(
+def _rich_graph(index: dict[str, Any], array: Callable[[str], Array]) -> Graph:
+    return Graph(
         inputs=tuple(map(_input, index["inputs"])),
         nodes=tuple(
             Node(
@@ -204,6 +201,31 @@ def _read(archive: zipfile.ZipFile, held: int) -> Case:
         placements={name: _placement(x) for name, x in index["placements"].items()},
         guards=tuple(Guard(**x) for x in index.get("guards", ())),
     )
+
+
+def _read(archive: zipfile.ZipFile, held: int) -> Case:
+    check_zip(archive, held)
+    json_bytes = archive.getinfo(_INDEX).file_size
+    require(json_bytes <= MAX_JSON_BYTES, f"it has over {MAX_JSON_BYTES >> 20} MiB of JSON")
+    index = json.loads(archive.read(_INDEX))
+    if index["texeltwin_case"] not in (_WITH_GRAPH, _WITH_PROGRAM):
+        raise Error(
+            f"it has format version {index['texeltwin_case']}: upgrade texeltwin to read it"
+        )
+    _check_entries(archive, index, held)
+
+    def array(name: str) -> Array:
+        # Read whole, since only that checks the entry's CRC.
+        loaded = read_npy(archive.read(name))
+        loaded = loaded.astype(loaded.dtype.newbyteorder("="), copy=False)
+        how = index.get("arrangements", {}).get(name)
+        return arranged(loaded, Arrangement(**how)) if how else loaded
+
+    if index["texeltwin_case"] == _WITH_PROGRAM:
+        weights = archive.read(index["weights"]) if "weights" in index else b""
+        graph = read_program(archive.read(index["program"]), index["method"], weights)
+    else:
+        graph = _rich_graph(index, array)
     _require_within_limit(_peak_bytes(graph))
     steps = [
         step and [x if isinstance(x, int) else array(x) for x in step] for step in index["steps"]

@@ -46,7 +46,7 @@ def _read(path: Path, method: str | None, weights: Weights) -> Graph:
         head = file.read(8)
     # Read and not mapped, so that the graph outlives any change to the file. Weights are views.
     if PROGRAM.matches(head):
-        return read_program(memoryview(path.read_bytes()), method, weights)
+        return read_program(path.read_bytes(), method, weights)
     if head[4:] in BLOB_DELEGATES:
         return read_blob(memoryview(path.read_bytes()), weights)
     if head.startswith(b"PK\3\4"):

@@ -3,6 +3,7 @@
 It is functional: each node gives one named value, and mutation is declared as state.
 """
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK
 from texeltwin.reference.op import Meta, Op
 from texeltwin.reference.ops import INTEGER_OPS, OPS
 from texeltwin.reference.ops.symbolic import item, sym_size
+from texeltwin.reference.program_file import ProgramFile
 
 # Shaders address elements with 32-bit integers.
 MAX_NUMEL = 2**30
@@ -189,6 +191,13 @@ class Graph:
     # only when the user names a precision.
     replaced_dtypes: tuple[str, ...] = ()
     guards: tuple[Guard, ...] = ()
+    # The file that it was read from. `replace` drops it, since a changed graph is not that file.
+    file: ProgramFile | None = field(default=None, init=False)
+
+    def with_file(self, file: ProgramFile | None) -> "Graph":
+        graph = copy.copy(self)  # With all that has been worked out about it.
+        vars(graph)["file"] = file
+        return graph
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes, {len(self.inputs)} in, {len(self.outputs)} out>"

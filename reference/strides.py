@@ -36,6 +36,6 @@ def arranged(x: Array, how: Arrangement | None) -> Array:
     steps = [2 if dim == how.gap else 1 for dim in range(x.ndim)]
     sizes = [x.shape[dim] * steps[dim] for dim in how.order]
     memory = np.full(sizes, -1, f"i{x.itemsize}").view(x.dtype).transpose(np.argsort(how.order))
-    result = memory[tuple(slice(None, None, step) for step in steps)]
+    result = memory[(*(slice(None, None, step) for step in steps), ...)]
     result[...] = x
     return result

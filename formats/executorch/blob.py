@@ -1,5 +1,6 @@
 """What the delegates' blobs have in common."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from texeltwin.reference.inputs import Dim, IntInput
 from texeltwin.reference.interpreter import literal
 from texeltwin.reference.layout import round_up
 from texeltwin.reference.op import Meta
+from texeltwin.reference.program_file import Held
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,29 @@ class Context:
     label: str
     named: Callable[[str], memoryview]
     specs: Mapping[str, memoryview] = field(default_factory=dict)
+    # The blob fills these in, by the number of each value that is written only once: the ways to
+    # get it from the graph, the best first, and whether it could be made a further output.
+    held: dict[int, list[Held]] = field(default_factory=dict)
+    intermediates: list[int] = field(default_factory=list)
 
-    def constant_bytes(self, entry: Record, data: memoryview) -> memoryview:
-        if entry.offset == BY_KEY:
-            return self.named(entry.key)
-        return span(data, entry.offset, entry.size, "a constant")
+
+def constant_bytes(
+    entry: Record, data: memoryview, named: Callable[[str], memoryview]
+) -> memoryview:
+    if entry.offset == BY_KEY:
+        return named(entry.key)
+    return span(data, entry.offset, entry.size, "a constant")
+
+
+def tensor_size(tensor: Record) -> int:
+    """The bytes that a tensor of a program or a blob takes, at its bound."""
+    stored = "uint16" if tensor.dtype == "bfloat16" else tensor.dtype
+    return int(math.prod(tensor.sizes)) * np.dtype(stored).itemsize
+
+
+def call_label(scope: str, number: int, name: str) -> str:
+    """The origin of the nodes that one call becomes."""
+    return f"{scope}[{number}] {name}"
 
 
 class Blob(Protocol):
@@ -80,14 +100,14 @@ class BlobWriter:
         self.constants: list[Record] = []
         self._data = bytearray()
 
-    def add(self, array: Array, key: str | None = None) -> int:
+    def add(self, array: Array | memoryview, key: str | None = None) -> int:
         self.constants.append(Record(offset=len(self._data), size=array.nbytes, key=key))
         # XNNPACK reads a vector's length past the end of a tensor.
         self._data += array.tobytes() + bytes(ALIGNMENT + -array.nbytes % ALIGNMENT)
         return len(self.constants) - 1
 
     def wrap(self, magic: bytes, schema: Schema, **fields: Any) -> bytes:
-        graph = schema.encode(Record(version="0", constants=self.constants, **fields))
+        graph = schema.encode(Record(**fields | {"version": "0", "constants": self.constants}))
         start, size = round_up(BLOB_HEADER.size, ALIGNMENT), round_up(len(graph), ALIGNMENT)
         extents = start, len(graph), start + size, len(self._data)
         header = BLOB_HEADER.pack(magic, BLOB_HEADER.size, *extents)

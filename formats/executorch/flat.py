@@ -222,7 +222,8 @@ class Schema:
         root: Record = _Reader(data).follow(self.root, 0, "the root table")
         return root
 
-    def encode(self, root: Record) -> bytes:
-        writer = _Writer(self.identifiers[0])
+    def encode(self, root: Record, header_size: int = 0) -> bytes:
+        """`header_size` bytes are left free after the identifier."""
+        writer = _Writer(self.identifiers[0] + bytes(header_size))
         writer.link(0, self.root, root)
         return bytes(writer.data)

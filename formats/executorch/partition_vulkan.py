@@ -41,7 +41,7 @@ def _reduction(x: Record, dims: Any, keepdim: bool, *_: Any) -> _Tags:
     rank = len(x.sizes)
     dims = [dim % max(rank, 1) for dim in ([dims] if isinstance(dims, int) else dims)]
     if dims == [rank - 1]:
-        return _TEXTURES * keepdim + _CONTIGUOUS_BUFFER
+        return _TEXTURES + _CONTIGUOUS_BUFFER if keepdim else _CONTIGUOUS_BUFFER
     if not keepdim or len(dims) not in (1, 2):
         return ()
     others = tuple(tag for i, tag in enumerate(_TEXTURES) if rank - 1 - i not in dims)
@@ -65,7 +65,7 @@ def _index(x: Record, indices: Sequence[Any]) -> _Tags:
 
 
 def _grid_sampler(x: Record, grid: Record, *modes: int) -> _Tags:
-    return _CHANNELS * (modes == (0, 1, True))
+    return _CHANNELS if modes == (0, 1, True) else ()
 
 
 def _each(names: str, *features: Any, **more: Any) -> dict[str, _Features]:
@@ -134,9 +134,6 @@ class _Lowering:
         for call in self.calls:
             if call.name == "aten._to_copy.default":
                 call.name = _CAST
-            elif "pool2d" in call.name and self.read(call.args[1]) == self.read(call.args[2]):
-                # People leave out a stride that is the kernel's size, and no pass fills it in.
-                call.args[2] = self.new(kind="IntList", value=[])
             elif call.name in ("aten.mm.default", "aten.addmm.default"):
                 self._fuse_transpose(call, makers)
         needed = set(outputs)
@@ -169,7 +166,7 @@ class _Lowering:
         tags = tags(*map(self.read, call.args[:-1])) if callable(tags) else tags
         typed = self.read(self.tensors(call.args[features.operand])[0])
         if any(len(self.read(i).sizes) > _TEXTURE_RANK for i in self.tensors(*call.args)):
-            tags = _narrowed(tags, _BUFFERS, ()) * features.high_rank
+            tags = _narrowed(tags, _BUFFERS, ()) if features.high_rank else ()
         accepted = tags and typed.dtype in features.dtypes and (features.resizes or not dynamic)
         expressible(accepted, f"the partitioner does not take {call.name} with these arguments")
         if call.name in (_CAST, "aten.expand_copy.default"):

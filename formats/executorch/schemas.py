@@ -108,7 +108,13 @@ PROGRAM = Schema(
     ),
     (b"ET12",),
 )
-WEIGHTS = Schema(Table(version=U32, segments=_SEGMENTS, named=_NAMED), (b"FT01",))
+_LAYOUT = Table(dtype=I8, sizes=Vector(I32), dim_order=Vector(U8))
+WEIGHTS = Schema(
+    Table(
+        version=U32, segments=_SEGMENTS, named=Vector(Table(key=TEXT, segment=U32, layout=_LAYOUT))
+    ),
+    (b"FT01",),
+)
 # ExecuTorch 0.6 gave other fields the same identifier. Its tensors lie side by side in a segment.
 WEIGHTS_0_6 = Schema(
     Table(

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from texeltwin.formats.builder import Tensor
-from texeltwin.formats.executorch.blob import Context, unwrap
+from texeltwin.formats.builder import Symbol, Tensor
+from texeltwin.formats.executorch.blob import Context, call_label, constant_bytes, unwrap
 from texeltwin.formats.executorch.flat import Number, Record
 from texeltwin.formats.executorch.schemas import (
     VULKAN,
@@ -20,6 +20,7 @@ from texeltwin.reference.errors import Error, require
 from texeltwin.reference.graph import Placement
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES
 from texeltwin.reference.op import Meta
+from texeltwin.reference.program_file import Held
 
 PREPACK = "et_vk.prepack.default"
 # These write only part of their result, so it is an operand too.
@@ -75,7 +76,7 @@ class VulkanBlob:
         entry = self._entry(index)
         if entry.kind == "Tensor" and index not in self._values and entry.constant >= 0:
             stored = pick(self._graph.constants, entry.constant, "constant")
-            data = self._context.constant_bytes(stored, self._data)
+            data = constant_bytes(stored, self._data, self._context.named)
             array = self._importer.array(data, Meta(entry.sizes, entry.dtype))
             self._values[index] = self._importer.builder.constant(array)
         if index in self._values:
@@ -140,7 +141,7 @@ class VulkanBlob:
             results = self._members(call.args[-1])
             declared = [self._declared(i) for i in results]
             run = functools.partial(self._call, call, declared[0])
-            values = importer.step(f"{label}[{number}] {call.name}", declared, run)
+            values = importer.step(call_label(label, number, call.name), declared, run)
             for index, value in zip(results, values):
                 if call.name == PREPACK:
                     self._prepacked.add(index)
@@ -155,7 +156,18 @@ class VulkanBlob:
             # A cache was written, and what we hold is a cast or a clone of the caller's.
             if isinstance(inner, Tensor) and inner not in (outer, b.latest(inner)):
                 b.overwrite(outer, b.latest(inner).to(outer.dtype))
+        self._record({index for index, count in writes.items() if count > 1})
         return [self._send(index) for index in graph.outputs]
+
+    def _record(self, rewritten: set[int]) -> None:
+        b, context = self._importer.builder, self._context
+        ends = {*self._graph.inputs, *self._graph.outputs}
+        for index, value in self._values.items():
+            if isinstance(value, Symbol):
+                context.held[index] = [Held(value.name)]
+            elif isinstance(value, Tensor) and index not in rewritten and b.latest(value) == value:
+                context.held[index] = [Held(value.name)]
+                context.intermediates.extend({index} - ends)
 
     def _send(self, index: int) -> Any:
         value = self._read(index)

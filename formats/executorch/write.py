@@ -1,20 +1,17 @@
 """Writes a graph as one delegate blob in a minimal .pte, which ExecuTorch's own runtime loads."""
 
-import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-import numpy as np
-
-from texeltwin.formats.executorch.blob import is_dynamic
+from texeltwin.formats.executorch.blob import is_dynamic, tensor_size
 from texeltwin.formats.executorch.flat import ALIGNMENT, Record
 from texeltwin.formats.executorch.schemas import PROGRAM
 from texeltwin.formats.executorch.write_vulkan import INTEGER, VulkanWriter
 from texeltwin.formats.executorch.write_xnnpack import XnnpackWriter
 from texeltwin.reference.errors import Error, UnsupportedError
 from texeltwin.reference.graph import Graph, Node
+from texeltwin.reference.inputs import Input
 from texeltwin.reference.layout import round_up
 from texeltwin.reference.op import Meta
 from texeltwin.reference.rewrite import in_precision
@@ -39,7 +36,8 @@ def _with_own_outputs(graph: Graph) -> Graph:
     free, outputs, copies = {node.output for node in graph.nodes}, [], []
     for position, name in enumerate(graph.outputs):
         outputs.append(name if name in free else f"{name}:output{position}")
-        copies += [Node("clone", (name,), outputs[-1])] * (name not in free)
+        if name not in free:
+            copies.append(Node("clone", (name,), outputs[-1]))
         free.discard(name)
     return replace(graph, nodes=(*graph.nodes, *copies), outputs=(*outputs,)) if copies else graph
 
@@ -79,40 +77,48 @@ def is_delegated(delegate: str, graph: Graph) -> bool:
     return True
 
 
-def _tensor(meta: Meta, offset: int, dynamic: bool) -> Record:
-    high, low = divmod(offset, 2**32)
-    return Record(
+def planned_tensor(plan: Record, meta: Meta, dynamic: bool) -> int:
+    """Add a tensor with memory of its own to the plan, and give its number."""
+    tensor = Record(
         kind="Tensor",
         dtype=meta.dtype,
         sizes=meta.shape,
         dim_order=range(len(meta.shape)),
-        allocation=Record(arena=1, offset_low=low, offset_high=high),
         dynamic=dynamic,
     )
+    allocate(plan, tensor)
+    plan.values.append(Record(value=tensor))
+    return len(plan.values) - 1
 
 
-def to_pte(graph: Graph, delegate: str, as_exporter: bool = False) -> bytes:
-    """A program whose `forward` is one call of `to_blob` with these arguments."""
-    blob, count = to_blob(graph, delegate, as_exporter), len(graph.inputs)
-    metas = [graph.bounds[name] for name in (*(x.name for x in graph.inputs), *graph.outputs)]
-    metas = [x if isinstance(x, Meta) else INTEGER for x in metas]
-    dynamic = is_dynamic(graph)
-    specs = [Record(key=DYNAMIC_OPTION, value=b"\1")] * (dynamic and delegate == "vulkan")
+def allocate(plan: Record, tensor: Record) -> None:
+    """Give the tensor new memory, at the end of the plan's first arena. Arena 0 is reserved."""
+    plan.arena_sizes = [*plan.arena_sizes, 0, 0][: max(len(plan.arena_sizes), 2)]
+    start = round_up(plan.arena_sizes[1], ALIGNMENT)
+    high, low = divmod(start, 2**32)
+    tensor.allocation = Record(arena=1, offset_low=low, offset_high=high)
     # XNNPACK reads a vector's length past the end of a tensor.
-    sizes = (math.prod(x.shape) * np.dtype(x.dtype).itemsize + ALIGNMENT for x in metas)
-    *offsets, total = itertools.accumulate((round_up(x, ALIGNMENT) for x in sizes), initial=0)
-    ends = {"inputs": range(count), "outputs": range(count, len(metas))}
-    call = Record(kind="Delegate", index=0, args=range(len(metas)))
+    plan.arena_sizes[1] = start + round_up(tensor_size(tensor) + ALIGNMENT, ALIGNMENT)
+
+
+def around_blob(
+    blob: bytes, delegate: Record, inputs: Sequence[Meta], outputs: Sequence[Meta], dynamic: bool
+) -> bytes:
+    """A program whose `forward` is one call of the blob. `delegate` has its id and its specs."""
+    count, total = len(inputs), len(inputs) + len(outputs)
+    ends = {"inputs": range(count), "outputs": range(count, total)}
+    call = Record(kind="Delegate", index=0, args=range(total))
     plan = Record(
         name="forward",
-        values=[Record(value=_tensor(x, at, dynamic)) for x, at in zip(metas, offsets)],
+        values=[],
         chains=[Record(steps=[Record(value=call)], **ends)],
         operators=[],
-        delegates=[Record(id=_WRITERS[delegate][0], blob=Record(index=0), specs=specs)],
-        # Arena 0 is reserved.
-        arena_sizes=[0, total],
+        delegates=[Record(id=delegate.id, blob=Record(index=0), specs=delegate.specs)],
+        arena_sizes=[0, 0],
         **ends,
     )
+    for meta in (*inputs, *outputs):
+        planned_tensor(plan, meta, dynamic)
     return PROGRAM.encode(
         Record(
             plans=[plan],
@@ -121,4 +127,15 @@ def to_pte(graph: Graph, delegate: str, as_exporter: bool = False) -> bytes:
             segments=[Record(offset=0, size=0)],
             constants=Record(segment=0, offsets=[0]),
         )
+    )
+
+
+def to_pte(graph: Graph, delegate: str, as_exporter: bool = False) -> bytes:
+    """A program whose `forward` is one call of `to_blob` with these arguments."""
+    blob, dynamic = to_blob(graph, delegate, as_exporter), is_dynamic(graph)
+    inputs = [graph.bounds[x.name] if isinstance(x, Input) else INTEGER for x in graph.inputs]
+    specs = [Record(key=DYNAMIC_OPTION, value=b"\1")] if dynamic and delegate == "vulkan" else []
+    outputs = [graph.bounds[name] for name in graph.outputs]
+    return around_blob(
+        blob, Record(id=_WRITERS[delegate][0], specs=specs), inputs, outputs, dynamic
     )

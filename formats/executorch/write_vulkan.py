@@ -12,6 +12,7 @@ from texeltwin.formats.executorch.blob import BlobWriter, expressible, is_dynami
 from texeltwin.formats.executorch.flat import Record
 from texeltwin.formats.executorch.schemas import VULKAN, VULKAN_DTYPE, VULKAN_MAGIC
 from texeltwin.formats.executorch.vulkan import PREPACK
+from texeltwin.formats.torch_source import leaves_out_stride
 from texeltwin.reference.dtypes import FLOATS, Array, dtype_of
 from texeltwin.reference.graph import Graph, Node, Placement, Sym
 from texeltwin.reference.inputs import Input, IntInput
@@ -330,8 +331,11 @@ class VulkanWriter:
             _Value(x, metas[x], constants.get(x)) if isinstance(x, str) else x for x in node.inputs
         ]
         working = isinstance(result, Meta) and node.working_dtype(metas)
+        attrs = dict(node.attrs)
+        if self._as_exporter and "kernel" in attrs and leaves_out_stride(node):
+            attrs["stride"] = ()  # No pass of the exporter fills it in.
         call = _CALLS[node.op](
-            SimpleNamespace(op=node.op, x=operands, working=working, result=result, **node.attrs)
+            SimpleNamespace(op=node.op, x=operands, working=working, result=result, **attrs)
         )
         if self._as_exporter:
             partition_vulkan.check(node, metas)

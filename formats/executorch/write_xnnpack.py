@@ -210,7 +210,7 @@ class XnnpackWriter:
         ratios = zip(scales, self._operand(node).shape[2:], size)
         exact = all(not scale or old * scale == new for scale, old, new in ratios)
         expressible(align_corners or (exact and not (self._dynamic and any(scales))), "scales")
-        flags = schemas.XNN_ALIGN_CORNERS * align_corners
+        flags = schemas.XNN_ALIGN_CORNERS if align_corners else 0
         kind, (height, width) = "StaticResizeBilinear2D", size
         return self._image(kind, node, height=height, width=width, flags=flags)
 

@@ -12,12 +12,13 @@ from texeltwin.formats.aten.elementwise import clamp, leaky_relu, where
 from texeltwin.formats.aten.promotion import apply
 from texeltwin.formats.builder import Tensor
 from texeltwin.formats.executorch import schemas
-from texeltwin.formats.executorch.blob import Context, unwrap
+from texeltwin.formats.executorch.blob import Context, call_label, constant_bytes, unwrap
 from texeltwin.formats.executorch.flat import Record
 from texeltwin.formats.executorch.schemas import TO_NCHW, TO_NHWC
 from texeltwin.formats.importer import pick
 from texeltwin.reference.errors import UnsupportedError, require
 from texeltwin.reference.op import Meta
+from texeltwin.reference.program_file import Held
 
 
 def _padded(n: Record, fill: float, most: Sequence[float]) -> tuple[Tensor, tuple[int, int]]:
@@ -132,6 +133,23 @@ _NODES: dict[str, Callable[[Record], Any]] = {
 }
 
 
+def results_of(node: Record) -> list[int]:
+    return [index for name, index in vars(node.op).items() if name.startswith("out")]
+
+
+def operands_of(node: Record) -> dict[str, int]:
+    """The tensors that a node reads, by field. One that is left out has the id XNN_NONE."""
+    kind = node.op.kind
+    names = [
+        x
+        for x, field in schemas.XNN_NODE.members[kind].fields.items()
+        if field is schemas.XNN_OPERAND
+    ]
+    if kind.startswith("Concatenate"):
+        names = [f"x{i}" for i in range(int(kind[-1]))]
+    return {name: getattr(node.op, name) for name in names}
+
+
 class XnnpackBlob:
     def __init__(self, blob: memoryview, context: Context) -> None:
         self._context, self._importer = context, context.importer
@@ -166,7 +184,7 @@ class XnnpackBlob:
             require(number, f"tensor {index} is read before anything writes it")
             if graph.constants:
                 stored = pick(graph.constants, number, "constant")
-                data = self._context.constant_bytes(stored, self._data)
+                data = constant_bytes(stored, self._data, self._context.named)
             else:
                 data = pick(graph.inline_constants, number, "constant").value
             array = self._importer.array(data, self._declared(index))
@@ -188,18 +206,15 @@ class XnnpackBlob:
             raise UnsupportedError(f"the XNNPACK node of {n.kind}")
         if image and n.flags & schemas.XNN_TENSORFLOW:
             raise UnsupportedError(f"{n.kind} in TensorFlow's mode")
-        for name, kind in schemas.XNN_NODE.members[n.kind].fields.items():
-            if kind is schemas.XNN_OPERAND:
-                index = getattr(n, name)
-                setattr(n, name, None if index == schemas.XNN_NONE else self._read(index))
+        for name, index in operands_of(node).items():
+            setattr(n, name, None if index == schemas.XNN_NONE else self._read(index))
         if image:
             n.x = self._permute(n.x, TO_NCHW)
             result = _IMAGE_NODES[n.kind](n)
         elif n.kind == "StaticTranspose":
             result = self._permute(n.x, n.order)
         elif n.kind.startswith("Concatenate"):
-            pieces = [self._read(getattr(n, f"x{i}")) for i in range(int(n.kind[-1]))]
-            result = movement.cat(pieces, n.axis)
+            result = movement.cat([getattr(n, name) for name in operands_of(node)], n.axis)
         else:
             result = _NODES[n.kind](n)
         results = result if isinstance(result, list) else [result]
@@ -211,11 +226,23 @@ class XnnpackBlob:
         for position, index in self._inputs.items():
             self._values[index] = self._importer.fit(arguments[position], self.inputs[position])
         for number, node in enumerate(self._graph.nodes):
-            results = [index for name, index in vars(node.op).items() if name.startswith("out")]
+            results = results_of(node)
             values = self._importer.step(
-                f"{self._context.label}[{number}] {node.op.kind}",
+                call_label(self._context.label, number, node.op.kind),
                 [self._declared(index) for index in results],
                 functools.partial(self._node, node),
             )
             self._values.update(zip(results, values))
+        self._record()
         return [self._read(index) for index in self._outputs.values()]
+
+    def _record(self) -> None:
+        """An image's NHWC form is seldom in the graph, since the next node permutes it back."""
+        for index, value in self._values.items():
+            self._context.held[index] = [Held(value.name)]
+            if value.name in self._permuted:
+                source, order = self._permuted[value.name]
+                self._context.held[index].append(Held(source.name, tuple(order)))
+            # A size of (1,) may stand for rank 0, which the runtime then cannot give back.
+            if not self._entry(index).flags and self._entry(index).sizes != (1,):
+                self._context.intermediates.append(index)
