@@ -92,13 +92,10 @@ def _div_trunc(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b == -1, -a, torch.div(a, b.masked_fill(b == -1, 1), rounding_mode="trunc"))
 
 
-def pad_amounts(before: Shape, after: Shape) -> list[int]:
-    return [side for pair in zip(before[::-1], after[::-1]) for side in pair]
-
-
 @kernel
 def _constant_pad_nd(x: Tensor, fill: Tensor, before: Shape, after: Shape) -> Tensor:
-    return torch.constant_pad_nd(x, pad_amounts(before, after), fill.to(x.dtype).item())
+    amounts = [side for pair in zip(before[::-1], after[::-1]) for side in pair]
+    return torch.constant_pad_nd(x, amounts, fill.to(x.dtype).item())
 
 
 @kernel
