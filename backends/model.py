@@ -96,7 +96,7 @@ def compile(  # noqa: A001
     if not isinstance(graph, Graph):
         raise Error(f"expected a graph from from_torch or load, not {type(graph).__name__}")
     options = Options(storage=storage, packed_dim=packed_dim)
-    runnable = in_precision(graph, precision, keep_fp32)
-    runnable.bounds  # noqa: B018  Validates it, so that every backend refuses the same graphs.
+    # Validated here, so that every backend refuses the same graphs.
+    runnable = in_precision(graph, precision, keep_fp32).validated()
     opened = resolve(backend, device, Path(shaders) if shaders else None)
     return Model(graph, opened.compile(runnable, options), opened.description)

@@ -7,7 +7,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from texeltwin.accelerated.kernels.overlay import shader_texts
 from texeltwin.backends.reference import ReferenceBackend
 from texeltwin.backends.support import Guarded
+from texeltwin.reference.arithmetic import Arithmetic
 from texeltwin.reference.errors import Error
 from texeltwin.reference.protocol import Backend
 
@@ -22,7 +23,7 @@ ENTRY_POINTS = "texeltwin.backends"
 # After an ExecuTorch backend's name. Being part of the name, it works wherever a name does.
 EXPORT = "+export"
 # A user's class or function gets each of these that it has a parameter for.
-_MAKER_OPTIONS = ("device", "validate")
+_MAKER_OPTIONS = ("device", "validate", "runner", "library")
 _OWN = ("vulkan", "reference", "torch")
 _EXECUTORCH = {f"executorch-{x}": x for x in ("portable", "vulkan", "xnnpack")}
 
@@ -37,12 +38,18 @@ class Target:
     # A folder whose files replace the built-in shaders of the same name.
     shaders: Path | None = None
     validate: bool = False
+    # A command that runs a program file, here or elsewhere (docs/runners.md).
+    runner: str | None = None
+    # Separately built parts of the runtime, to load into it.
+    library: tuple[Path, ...] = ()
+    # In place of the one that the backend declares, as `Arithmetic.parse` reads it.
+    arithmetic: str | None = None
 
     @property
     def options(self) -> dict[str, Any]:
         """Those beside the backend's name that are set."""
-        options = {"device": self.device, "shaders": self.shaders, "validate": self.validate}
-        return {name: x for name, x in options.items() if x is not None and x is not False}
+        unset = vars(Target(self.backend))
+        return {name: x for name, x in vars(self).items() if x != unset[name]}
 
     @property
     def is_built_in(self) -> bool:
@@ -62,13 +69,15 @@ class Target:
         """A run that ignored an option would pass for a test of something that it never ran."""
         if ignored := [name for name in self.options if name not in honoured]:
             names = " or ".join(f"`{name}`" for name in ignored)
-            raise Error(f"the backend {self.backend} cannot honour {names}: leave that out")
+            is_foreign = self.backend == Target.backend and {"runner", "library"} & {*ignored}
+            advice = "name another, such as executorch-vulkan" if is_foreign else "leave that out"
+            raise Error(f"the backend {self.backend} cannot honour {names}: {advice}")
 
     def shader_texts(self) -> dict[str, str]:
         """The shaders that it runs, by name. Only our Vulkan twin has any."""
         if self.backend == "vulkan":
             return shader_texts(self.shaders)
-        self.require_honoured(_MAKER_OPTIONS)
+        self.require_honoured((*_MAKER_OPTIONS, "arithmetic"))
         return {}
 
 
@@ -112,15 +121,20 @@ def _open(target: Target, _overlay: object, _process: int) -> Backend:
     if target.backend == "vulkan":
         from texeltwin.accelerated.runtime.backend import VulkanBackend
 
+        target.require_honoured(("device", "shaders", "validate"))
         return VulkanBackend(target.device, target.shaders, target.validate)
+    arithmetic = None if target.arithmetic is None else Arithmetic.parse(target.arithmetic)
     if not target.is_built_in:
         with target.importable():
-            return Guarded(_foreign(target))
-    target.require_honoured()
+            return Guarded(_foreign(replace(target, arithmetic=None)), arithmetic)
     if which := executorch_runtime(target.backend):
-        from texeltwin.backends.executorch import ExecuTorchBackend
+        from texeltwin.backends.executorch import open_executorch
 
-        return Guarded(ExecuTorchBackend(*which))
+        target.require_honoured(("runner", "library", "arithmetic"))
+        backend = open_executorch(*which, target.runner, target.library)
+        backend.arithmetic = arithmetic or backend.arithmetic
+        return Guarded(backend)
+    target.require_honoured()
     if target.backend == "torch":
         from texeltwin.backends.torch import TorchBackend
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from texeltwin.reference.arithmetic import Arithmetic
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.errors import LimitError, UnsupportedError, require
 from texeltwin.reference.graph import Graph
@@ -70,17 +71,24 @@ class Support:
 class Guarded:
     """Someone else's backend, which declines what it has not said that it supports."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, arithmetic: Arithmetic | None = None) -> None:
         missing = [x for x in ("description", "compile", "close") if not hasattr(backend, x)]
         require(not missing, f"{backend!r} is not a backend: it has no {', '.join(missing)}")
         self.support: Support = getattr(backend, "support", Support())
         require(isinstance(self.support, Support), "a backend's support must be a tt.Support")
         self.has_claims = hasattr(backend, "support")
-        self.witness = getattr(backend, "witness", None)
-        self.bug_report = getattr(backend, "bug_report", None)
-        self._backend, self.description = backend, str(backend.description)
+        self.arithmetic = arithmetic or getattr(backend, "arithmetic", Arithmetic())
+        require(isinstance(self.arithmetic, Arithmetic), "its arithmetic must be a tt.Arithmetic")
+        self.runs_files = bool(getattr(backend, "runs_files", False))
+        for hook in ("witness", "bug_report", "prefetch", "set_timeout"):
+            setattr(self, hook, getattr(backend, hook, None))
+        # So that no report of a pass hides what was allowed.
+        looser = f", judged with {self.arithmetic}" if str(self.arithmetic) else ""
+        self._backend, self.description = backend, f"{backend.description}{looser}"
 
     def compile(self, graph: Graph, options: Options) -> Program:
+        if graph.file and self.runs_files:  # `support` is about the graphs that it can write.
+            return self._backend.compile(graph, options)
         if lacking := dict.fromkeys(self.support.lacks(graph)):
             raise LimitError(f"{self.description} does not support {', '.join(lacking)}")
         try:
@@ -104,9 +112,14 @@ class BackendInfo(NamedTuple):
     has_bug_report: bool
     # Its programs cannot be observed, so only reducing a case finds the guilty node.
     is_black_box: bool
+    # It runs the very file that a graph was read from.
+    runs_files: bool
+    # It runs programs elsewhere, so it takes them in batches and tells a hang by itself.
+    is_remote: bool
 
     @classmethod
     def of(cls, backend: Backend) -> "BackendInfo":
         names = ("support", "witness", "bug_report", "is_observable")
         support, witness, report, is_observable = (getattr(backend, x, None) for x in names)
-        return cls(backend.description, support, witness, bool(report), not is_observable)
+        hooks = (bool(getattr(backend, x, None)) for x in ("runs_files", "set_timeout"))
+        return cls(backend.description, support, witness, bool(report), not is_observable, *hooks)

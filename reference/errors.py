@@ -37,6 +37,18 @@ class DeviceLostError(DeviceError):
     """The driver gave up on the device while it was running our commands."""
 
 
+class LinkError(DeviceError):
+    """The connection to a runner failed, which says nothing about what runs there."""
+
+
+class CrashError(Exception):
+    """A process that the backend had started died."""
+
+
+class HangError(Exception):
+    """A process that the backend had started gave no answer in time."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise Error(message)

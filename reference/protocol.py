@@ -54,7 +54,7 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
-    """It may also have `support`, `witness` and `bug_report` (docs/testing-your-runtime.md)."""
+    """It may also have `support`, `arithmetic` and hooks (docs/testing-your-runtime.md)."""
 
     @property
     def description(self) -> str:

@@ -17,7 +17,7 @@ from texeltwin.accelerated.vulkan.loader import install_advice
 from texeltwin.reference.errors import DeviceError
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
-_VULKAN_1_1, _VULKAN_1_3 = 1 << 22 | 1 << 12, 1 << 22 | 3 << 12
+_VULKAN_1_1, _VULKAN_1_2, _VULKAN_1_3 = (1 << 22 | minor << 12 for minor in (1, 2, 3))
 # By VkPhysicalDeviceType.
 _KINDS = ("other", "integrated GPU", "discrete GPU", "virtual GPU", "CPU")
 _PREFERENCE = ("discrete GPU", "integrated GPU", "virtual GPU", "other", "CPU")
@@ -33,6 +33,17 @@ class Adapter(NamedTuple):
     @property
     def description(self) -> str:
         return f"{self.name} ({self.kind})"
+
+    @property
+    def driver(self) -> str:
+        """The driver's own text for its version or, before Vulkan 1.2, its number."""
+        if self.properties.apiVersion < _VULKAN_1_2:
+            return str(self.properties.driverVersion)
+        driver = new("PhysicalDeviceDriverProperties")
+        vk.vkGetPhysicalDeviceProperties2(
+            self.handle, new("PhysicalDeviceProperties2", pNext=driver)
+        )
+        return text(driver.driverInfo)
 
 
 def _extensions(layer: Any) -> set[str]:

@@ -1,25 +1,43 @@
 """Runs a .pte on the inputs in the .npz of the same name, and shows where its outputs are wrong.
 
-Usage: python run_finding.py NAME.pte. It needs only NumPy, PyTorch and ExecuTorch.
+Usage: python run_finding.py NAME.pte [LIBRARY...]. It needs only NumPy, PyTorch and ExecuTorch.
+A LIBRARY is a separately built delegate. By default, those that showed the fault are loaded.
 `expected` is the true result, `bound` is how far rounding can explain, `eager` is eager PyTorch's.
 """
 
+import ctypes
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 
-def main(path: Path) -> bool:
+def argument(data: Any, run: int, i: int) -> Any:
+    """A tensor in the dim order that the program wants, a number, or None."""
+    array = data.get(f"run{run}_input{i}")
+    if array is None or i in data.get("numbers", ()):
+        return None if array is None else array.item()
+    order = data.get(f"order{i}", range(array.ndim))
+    return torch.from_numpy(array.transpose(order).copy().transpose(np.argsort(order)))
+
+
+def main(path: Path, libraries: Sequence[str] = ()) -> bool:
     from executorch.runtime import Runtime
 
-    program = Runtime.get().load_program(path)
-    method, data, failed = program.load_method("forward"), np.load(path.with_suffix(".npz")), False
+    # The defaults are for the files of an older report in the same folder.
+    data = {"method": "forward", "libraries": (), **np.load(path.with_suffix(".npz"))}
+    runtime, weights, failed = Runtime.get(), path.with_suffix(".ptd"), False
+    for library in libraries or data["libraries"]:
+        ctypes.CDLL(str(Path(library).absolute()), ctypes.RTLD_GLOBAL)
+    program = runtime.load_program(path, data_path=weights if weights.exists() else None)
+    method = program.load_method(str(data["method"]))
     for run in range(data["runs"]):
-        inputs = [torch.tensor(data[f"run{run}_input{i}"]) for i in range(data["inputs"])]
-        for i, output in enumerate(method.execute(inputs)):
-            got, names = output.numpy(), ("expected", "bound", "eager")
+        outputs = method.execute([argument(data, run, i) for i in range(data["inputs"])])
+        for i, output in enumerate(x for x in outputs if x is not None):
+            got, names = torch.as_tensor(output).numpy(), ("expected", "bound", "eager")
             expected, bound, eager = (data[f"run{run}_{name}{i}"] for name in names)
             if (got.shape, got.dtype) != (eager.shape, eager.dtype):
                 print(
@@ -39,4 +57,4 @@ def main(path: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

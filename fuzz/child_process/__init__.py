@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import signal
 import socket
@@ -9,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
 from typing import Any, NamedTuple, Self, TypeVar
@@ -18,6 +20,7 @@ from texeltwin.backends.registry import Target
 from texeltwin.backends.support import BackendInfo
 from texeltwin.formats.case import Case
 from texeltwin.fuzz import stopwatch
+from texeltwin.fuzz.child_process.prefetch import prefetch
 from texeltwin.fuzz.child_process.process_group import ProcessGroup
 from texeltwin.fuzz.judge import judge
 from texeltwin.fuzz.judge.comparison import Listener
@@ -75,7 +78,7 @@ class ChildProcess:
         self._nodes = self._calls = 0
         # Whether the backend is known to be able to run anything at all.
         self.has_worked = False
-        self._slow_timeouts = _SLOW_TIMEOUTS
+        self._slow_timeouts, self._logged = _SLOW_TIMEOUTS, 0
         self.info = self._start()
 
     def _start(self) -> BackendInfo:
@@ -94,7 +97,7 @@ class ChildProcess:
                 stderr=self._log,
             )
         self._pipe = Connection(ours.detach())
-        self._pipe.send((self._target, sys.path))
+        self._pipe.send((self._target, self._timeout, sys.path))
         with self._target.importable():  # To unpickle `Support.accepts`.
             answer: BackendInfo | Finding = self._receive(max(self._timeout, _START_TIMEOUT))
         if isinstance(answer, Finding):
@@ -167,11 +170,14 @@ class ChildProcess:
             self._control.recv()
             self._fork()
         self._calls, self._listener = self._calls + 1, listener
+        self._logged = os.fstat(self._log.fileno()).st_size
         with contextlib.suppress(OSError):  # The child is dead, and `_receive` will say how.
             self._pipe.send((function, arguments, bool(listener)))
 
     def _result(self) -> Any:
-        while isinstance(answer := self._receive(self._timeout), News) and self._listener:
+        # A slow link is no hang, and only the backend can tell the two apart.
+        timeout = math.inf if self.info.is_remote else self._timeout
+        while isinstance(answer := self._receive(timeout), News) and self._listener:
             self._listener(answer.item)
         if isinstance(answer, Finding):
             raise FoundError(answer)
@@ -198,8 +204,20 @@ class ChildProcess:
             verdict = Verdict(Tally(1, self._nodes), error.finding)
         if verdict.finding and verdict.finding.kind == Kind.DEVICE_LOST:
             self.kill()
+        elif verdict.finding and verdict.finding.kind == Kind.RAISED:
+            # A runtime may raise only a code, and print the reason.
+            printed = os.pread(self._log.fileno(), 1 << 16, self._logged).decode(errors="replace")
+            verdict.finding = replace(verdict.finding, remark="\n  ".join(_last_words(printed)))
         self.has_worked |= bool(verdict.tally.graphs and not verdict.finding)
         return verdict
+
+    @contextlib.contextmanager
+    def prefetching(self, cases: Sequence[Case]) -> Iterator[None]:
+        """While this lasts, a remote backend makes the runs of all these cases in one batch."""
+        self._submit(prefetch, cases)
+        yield
+        with contextlib.suppress(FoundError):  # The case that is to blame will do that again.
+            self._result()
 
     def judge(self, case: Case, listener: Listener | None = None) -> Verdict:
         self.start_judging(case, listener)

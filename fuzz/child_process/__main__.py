@@ -55,10 +55,12 @@ def main() -> None:
     stopwatch.share(int(sys.argv[2]))
     faulthandler.enable()
     with _reporting(pipe):
-        target, paths = pipe.recv()
+        target, timeout, paths = pipe.recv()
         sys.path += [x for x in paths if x not in sys.path]  # A user's backend may be on one.
         with target.importable():  # It may import more of its own modules as it runs.
             backend = open_backend(target)
+            if set_timeout := getattr(backend, "set_timeout", None):
+                set_timeout(timeout)
             pipe.send(info := BackendInfo.of(backend))
             (_serve_from_forks if info.support and info.support.forks else _serve)(pipe, backend)
 

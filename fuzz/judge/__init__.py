@@ -16,22 +16,29 @@ from dataclasses import replace
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.judge.comparison import Listener
 from texeltwin.fuzz.judge.outputs import computed_nodes
-from texeltwin.fuzz.judge.probes import pieces, probe_cases
+from texeltwin.fuzz.judge.probes import file_pieces, pieces, probe_cases
 from texeltwin.fuzz.judge.trial import Trial
-from texeltwin.fuzz.judge.under_test import Build
 from texeltwin.fuzz.verdicts.error_map import ErrorMap
 from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
-from texeltwin.fuzz.verdicts.sharpness import Score
+from texeltwin.fuzz.verdicts.ordinary import data_of
+from texeltwin.fuzz.verdicts.sharpness import Score, error_size, slight_error
 from texeltwin.fuzz.verdicts.verdict import Verdict
-from texeltwin.reference.errors import LimitError, OracleError, ShaderError, UnsupportedError
+from texeltwin.reference.arithmetic import Arithmetic
+from texeltwin.reference.errors import (
+    LimitError,
+    LinkError,
+    OracleError,
+    ShaderError,
+    UnsupportedError,
+)
 from texeltwin.reference.protocol import Backend, placements_of
 
 # A trial, and the fault that ended it.
 _Failed = tuple[Trial, FoundError]
 
 
-def _run_probe(case: Case, labels: Sequence[str], build: Build) -> _Failed | None:
-    trial = Trial(case, build)
+def _run_probe(case: Case, labels: Sequence[str], of: Trial) -> _Failed | None:
+    trial = Trial(case, of.build, of.comparer.arithmetic)
     try:
         trial.run_steps(is_probe=True)
     except FoundError as first:
@@ -40,7 +47,7 @@ def _run_probe(case: Case, labels: Sequence[str], build: Build) -> _Failed | Non
         return None
     # Judge the step again as a replay would, alone if it fails alone, so that both find the same.
     for steps in ([case.steps[step]], case.steps[: step + 1]):
-        again = Trial(replace(case, steps=tuple(steps)), build)
+        again = Trial(replace(case, steps=tuple(steps)), of.build, of.comparer.arithmetic)
         try:
             again.run_steps()
         except FoundError as repeated:
@@ -54,10 +61,11 @@ def _run_probe(case: Case, labels: Sequence[str], build: Build) -> _Failed | Non
 
 def _probe_long_sums(trial: Trial) -> _Failed | None:
     case, verdict, probed = trial.case, trial.comparer.verdict, set[str]()
-    for piece in pieces(case, trial.shapes, trial.observer.seen if trial.observer else None):
+    seen = trial.observer.seen if trial.observer else None
+    for piece in file_pieces(case.graph) if case.graph.file else pieces(case, trial.shapes, seen):
         with contextlib.suppress(UnsupportedError):  # Its elements then stay weakly judged.
             for probe, labels in probe_cases(piece, case):
-                if failed := _run_probe(probe, labels, trial.build):
+                if failed := _run_probe(probe, labels, trial):
                     return failed
                 verdict.tally.probes += len(probe.steps)
             probed.update(piece.results)
@@ -68,8 +76,19 @@ def _probe_long_sums(trial: Trial) -> _Failed | None:
     return None
 
 
-def _add_finding(verdict: Verdict, asked: Case, trial: Trial, finding: Finding) -> None:
-    verdict.finding = replace(finding, step=trial.comparer.step)
+def _measured(found: FoundError, case: Case) -> Finding:
+    """The finding, with the size of its error and the kind of data that shows it."""
+    if not found.compared:
+        return found.finding
+    got, expected = found.compared
+    error = error_size(got, expected, case.graph)
+    is_slight = got.dtype.kind == "f" and error <= slight_error(case.graph)
+    data = data_of(case, found.finding.expected)
+    return replace(found.finding, error=error, is_slight=is_slight, data=data)
+
+
+def _add_finding(verdict: Verdict, asked: Case, trial: Trial, found: FoundError) -> None:
+    verdict.finding = replace(_measured(found, trial.case), step=trial.comparer.step)
     if trial.case.graph is not asked.graph or trial.comparer.step >= len(asked.steps) > 0:
         verdict.added_case = trial.case
     if trial.observer:
@@ -85,9 +104,12 @@ def judge(
     """Judge the case as far as its first fault.
 
     If the fault is a tensor with wrong elements, `show` is given its error map. A shader that does
-    not compile and a reference that fails are errors, and not findings.
+    not compile, a dropped link and a reference that fails are errors, and not findings.
     """
-    trial, found = Trial(case, backend.compile, listener), None
+    asked, arithmetic = case, getattr(backend, "arithmetic", Arithmetic())
+    if case.graph.file and not getattr(backend, "runs_files", False):
+        case = replace(case, graph=case.graph.with_file(None))
+    trial, found = Trial(case, backend.compile, arithmetic, listener), None
     verdict = trial.comparer.verdict
     try:
         trial.run_steps()
@@ -97,7 +119,7 @@ def judge(
         found = error
     except UnsupportedError as error:
         return Verdict.declined(str(error), is_claimed=not isinstance(error, LimitError))
-    except ShaderError:
+    except (ShaderError, LinkError):
         raise
     except Exception as error:
         raise OracleError(
@@ -105,7 +127,7 @@ def judge(
             f"On this graph:\n{case.graph}\n{traceback.format_exc(-3)}"
         ) from error
     if found:
-        _add_finding(verdict, case, trial, found.finding)
+        _add_finding(verdict, asked, trial, found)
         if show and found.error_map:
             show(found.error_map())
     elif all(step is None for step in case.steps):

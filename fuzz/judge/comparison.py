@@ -11,6 +11,7 @@ from texeltwin.fuzz.verdicts.error_map import of_values
 from texeltwin.fuzz.verdicts.finding import OUTPUT, Finding, FoundError, Kind, place_of
 from texeltwin.fuzz.verdicts.sharpness import WEAK, Score, score, share_used
 from texeltwin.fuzz.verdicts.verdict import NodeResult, Verdict
+from texeltwin.reference.arithmetic import Arithmetic
 from texeltwin.reference.dtypes import Array, Shape, dtype_of
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Graph, Metas, Node
@@ -54,6 +55,7 @@ def require_within(
                 bound=float(expected.error[at]),
             ),
             lambda: of_values(got, expected, layout),
+            (got, expected),
         )
 
 
@@ -72,25 +74,11 @@ def require_form(
             raise FoundError(Finding(Kind.WRONG_SHAPE, message, **blame(name)))
 
 
-def require_agreement(
-    node: Node,
-    metas: Metas,
-    values: Mapping[str, Estimate],
-    got: Array,
-    expected: Estimate,
-    blame: Mapping[str, Any],
-    layout: Layout | None = None,
-) -> None:
-    """Require that the elements of a long, normalized row share one value of its statistics."""
-    if node.terms(metas) > LONG and (shared := sharing(node, metas, values, expected.value)):
-        message = "disagree with the rest of their row, whatever its sum was taken to be"
-        require_within(got, with_fitted_statistics(got, expected, shared), message, blame, layout)
-
-
 class Comparer:
     """Compares the results of one case, and keeps their scores in its verdict."""
 
-    def __init__(self, case: Case, listener: Listener | None) -> None:
+    def __init__(self, case: Case, arithmetic: Arithmetic, listener: Listener | None) -> None:
+        self.arithmetic = arithmetic
         self.nodes = {node.output: node for node in case.graph.nodes}
         self._case, self._listener = case, listener
         self.verdict = Verdict()
@@ -122,11 +110,30 @@ class Comparer:
         for name, got, wanted in zip(self._case.graph.outputs, outputs, expected):
             require_within(got, wanted, message, self.blame_output(name))
 
+    def require_agreement(
+        self,
+        node: Node,
+        metas: Metas,
+        values: Mapping[str, Estimate],
+        got: Array,
+        expected: Estimate,
+        blame: Mapping[str, Any],
+        layout: Layout | None = None,
+    ) -> None:
+        """Require that the elements of a long, normalized row share one value of its statistics."""
+        if node.terms(metas) <= LONG or self.arithmetic.loosens(node.op):
+            return
+        if shared := sharing(node, metas, values, expected.value):
+            message = "disagree with the rest of their row, whatever its sum was taken to be"
+            fitted = with_fitted_statistics(got, expected, shared)
+            require_within(got, fitted, message, blame, layout)
+
     def count(
         self, name: str, got: Array, expected: Estimate, terms: int, near: float = WEAK
     ) -> None:
         if self.is_asked:
-            scores = self.verdict.scores
+            scores, declared = self.verdict.scores, self.arithmetic.relative.values()
+            near = max([near, *(2 * x for x in declared)])
             scores[name] = scores.get(name, Score()).plus(score(got, expected, terms, near))
 
     def note_share(
@@ -145,24 +152,32 @@ class Comparer:
         got: Array,
         expected: Estimate,
         seen: Observation | None = None,
+        call: Sequence[Node] = (),
     ) -> None:
-        """Judge one node's result on the inputs that the backend had."""
-        covered = [self.nodes[name] for name in seen.covers] if seen else [node]
+        """Judge one node's result on the inputs that the backend had.
+
+        `call` has the nodes of the file's call that gave it, if the backend ran a file.
+        """
+        covered = [self.nodes[name] for name in seen.covers] if seen else call or [node]
         blame, layout = self.blame(node.output, seen), seen.layout if seen else None
+        blame |= {"op": call[0].op, "covers": tuple(x.output for x in call)} if call else {}
         is_right = False
         try:
             require_within(got, expected, "are outside their bounds", blame, layout)
-            require_agreement(node, metas, values, got, expected, blame, layout)
+            self.require_agreement(node, metas, values, got, expected, blame, layout)
             is_right = True
         finally:
             if self._listener and got.shape == expected.value.shape:
-                self._listener(_node_result(covered, metas, got, expected, is_right, seen))
+                self._listener(
+                    _node_result(node.output, covered, metas, got, expected, is_right, seen)
+                )
         self.count(node.output, got, expected, covered[0].terms(metas))
         if len(covered) == 1:
             self.note_share(node, values, got, expected)
 
 
 def _node_result(
+    name: str,
     covered: Sequence[Node],
     metas: Metas,
     got: Array,
@@ -172,7 +187,7 @@ def _node_result(
 ) -> NodeResult:
     with np.errstate(all="ignore"):
         error = distance(got, expected.value).max(initial=0, where=expected.error < np.inf)
-    name, layout = covered[-1].output, seen and seen.layout
+    layout = seen and seen.layout
     packed = PACKED_DIMS[layout.packed_dim : layout.packed_dim + 1] if layout else ()
     return NodeResult(
         value=name,

@@ -18,7 +18,7 @@ from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind, place_of
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Metas, Node
-from texeltwin.reference.interpreter import Estimates, Expected, Values, estimate, run_with_bounds
+from texeltwin.reference.interpreter import Estimates, Expected, Values, run_with_bounds
 from texeltwin.reference.prepack import prepack_conv
 from texeltwin.reference.protocol import Arguments, Hazard, Observation
 
@@ -138,7 +138,10 @@ class Observer:
 
         def judge_node(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:
             nonlocal seen
-            expected, dtype = estimate(node, metas, values), metas[node.output].dtype
+            expected, dtype = (
+                comparer.arithmetic.estimate(node, metas, values),
+                metas[node.output].dtype,
+            )
             if not seen or seen.name != node.output:
                 coverage.ops[node.op] += 1
                 return expected

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from texeltwin.formats.case import Case
-from texeltwin.fuzz.judge.comparison import Comparer, require_agreement, require_within
+from texeltwin.fuzz.judge.comparison import Comparer, require_within
 from texeltwin.fuzz.judge.intermediates import judge_intermediates
 from texeltwin.fuzz.judge.spread import MARGIN, spreads
 from texeltwin.fuzz.judge.under_test import Build, ProgramUnderTest
@@ -19,7 +19,7 @@ from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import UnsupportedError
 from texeltwin.reference.estimate import Estimate
 from texeltwin.reference.graph import Graph, Metas, Node
-from texeltwin.reference.interpreter import Estimates, Values, estimate, run_with_bounds
+from texeltwin.reference.interpreter import Estimates, Values, run_with_bounds
 from texeltwin.reference.protocol import Arguments
 
 # Rounding can add up to this share of an output's scale in a deep fp16 model.
@@ -66,7 +66,7 @@ class OutputJudge:
         makers: dict[str, tuple[Node, Estimates]] = {}
 
         def carry(node: Node, metas: Metas, values: Values[Estimate]) -> Estimate:
-            expected = estimate(node, metas, values)
+            expected = comparer.arithmetic.estimate(node, metas, values)
             if node.output in names:
                 makers[node.output] = node, {x: values[x] for x in node.needs if x in values}
             return expected
@@ -78,7 +78,9 @@ class OutputJudge:
         for name, got, expected in zip(graph.outputs, outputs, carried):
             if name in makers and all(x.given for x in makers[name][1].values()):
                 node, operands = makers[name]
-                require_agreement(node, metas, operands, got, expected, comparer.blame_output(name))
+                comparer.require_agreement(
+                    node, metas, operands, got, expected, comparer.blame_output(name)
+                )
                 comparer.note_share(node, operands, got, expected)
         self._runs.append(_Run(comparer.step, metas, outputs, carried, judged))
         return state
@@ -104,10 +106,11 @@ class OutputJudge:
             for run in self._runs
             for name, x in zip(graph.outputs, run.carried)
         )
-        if is_deep and not comparer.is_observed:
+        # A user's file is opened even if it is shallow, so that each of its calls gets a row.
+        if bool(graph.file.intermediates) if graph.file else is_deep and not comparer.is_observed:
             self._judge_nodes(steps, build)
         needs_spread = is_deep and not all(run.equals_judged for run in self._runs)
-        simulated = spreads(graph, steps)
+        simulated = spreads(graph, steps, comparer.arithmetic)
         for run in self._runs:
             comparer.step = run.step
             terms = max((x.terms(run.metas) for x in computed), default=1)

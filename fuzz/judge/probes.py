@@ -13,9 +13,11 @@ import numpy as np
 
 from texeltwin.accelerated.compiler.fusion import chains
 from texeltwin.formats.case import Case
+from texeltwin.formats.executorch.edit import Cutter
 from texeltwin.fuzz.judge.comparison import LONG
 from texeltwin.fuzz.judge.probe_data import PROBERS, ProbedNode
 from texeltwin.reference.dtypes import FLOATS, Array, narrow
+from texeltwin.reference.errors import LimitError
 from texeltwin.reference.estimate import finite_size
 from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.op import Meta
@@ -97,6 +99,28 @@ def pieces(
     return list(found.values())
 
 
+def file_pieces(graph: Graph) -> list[Piece]:
+    """A piece for each call in the graph's file that has a long sum: that very call, cut out."""
+    long = [x for x in graph.tensor_nodes if x.op in PROBERS and _is_long(x, graph.bounds)]
+    if not (long and graph.file and graph.file.held):
+        return []
+    cutter, found = Cutter(graph), dict[object, Piece]()
+    for node in long:
+        span = cutter.call_of(node.origin)
+        if not (cut := span and cutter.cut(span)):
+            continue
+        nodes = list(cut.graph.nodes)
+        head = next((x for x in nodes if (x.op, x.origin) == (node.op, node.origin)), None)
+        # A probe sets the operands through the views that come before the node.
+        before = nodes[: nodes.index(head) + 1] if head else []
+        if not head or any(x.symbols or x not in cut.graph.tensor_nodes for x in before):
+            continue
+        if all(x.definition.moves and len(x.inputs) == 1 for x in before[:-1]):
+            piece = found.setdefault(_form(cut.graph), Piece(cut.graph, head, []))
+            piece.results.extend(x.output for x in graph.nodes if x.origin == node.origin)
+    return list(found.values())
+
+
 def _sources(piece: Piece) -> dict[int, tuple[str, Array | None]]:
     """By operand: the array that it is a view of, and the index there of each of its elements."""
     graph, makers = piece.graph, {x.output: x for x in piece.graph.nodes}
@@ -164,5 +188,7 @@ def probe_cases(piece: Piece, case: Case) -> Iterator[tuple[Case, list[str]]]:
         fixed = arrays({i: x for i, x in probes[0].items() if probed.is_constant[i]})
         varied = (arrays({i: x for i, x in p.items() if not probed.is_constant[i]}) for p in probes)
         steps = tuple(list((ordinary | x).values()) for x in varied)
-        built = replace(graph, constants={**graph.constants, **fixed})
+        if fixed and graph.file:
+            raise LimitError("a probe cannot change the weights in a file")
+        built = replace(graph, constants={**graph.constants, **fixed}) if fixed else graph
         yield Case(built, case.options, steps), list(labels)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from texeltwin.reference.dtypes import FLOATS, Array, narrow, widen
+from texeltwin.reference.arithmetic import Arithmetic
+from texeltwin.reference.dtypes import FLOATS, Array, dtype_of, narrow, widen
 from texeltwin.reference.errors import DataError
 from texeltwin.reference.estimate import FORMATS, ULP, Estimate, finite_size, unjudged_where
 from texeltwin.reference.graph import Graph, Metas, Node
@@ -50,15 +51,24 @@ class Spread(NamedTuple):
         return Estimate(widen(self.true), error)
 
 
-def _noise(own: Estimate, terms: int, dtype: str) -> Array:
+def _noise(own: Estimate, terms: int, dtype: str, is_loose: bool) -> Array:
     """The usual rounding error of a sequential sum, which is the worst order, once stored."""
     size, (ulp, tiny, _) = finite_size(own.value), FORMATS[dtype]
-    usual = own.error / terms + size * (ulp + ULP * terms**0.5 / 4) + size * (size < tiny)
+    # The bound overstates the errors of operands less than it does those of partial sums.
+    usual = (
+        own.error / (terms**0.5 if is_loose else terms)
+        + size * (ulp + ULP * terms**0.5 / 4)
+        + size * (size < tiny)
+    )
     return np.where(np.isfinite(own.error), np.minimum(usual, own.error), 0.0)
 
 
 def _simulated(
-    node: Node, metas: Metas, values: Values[Spread], rng: np.random.Generator
+    node: Node,
+    metas: Metas,
+    values: Values[Spread],
+    rng: np.random.Generator,
+    arithmetic: Arithmetic,
 ) -> Spread:
     operands = {x: values[x] for x in node.needs if not isinstance(metas[x], int)}
     op, dtype = node.definition, metas[node.output].dtype
@@ -79,22 +89,42 @@ def _simulated(
         return Spread(true, [true] * _RUNS, may_jump=True)
     if op.moves or dtype not in FLOATS:
         return Spread(true, runs, may_jump)
-    own = estimate(node, metas, {name: Estimate.exact(x.true) for name, x in operands.items()})
-    noise = _noise(own, node.terms(metas), dtype)
+    own = arithmetic.estimate(
+        node, metas, {name: Estimate.exact(x.true) for name, x in operands.items()}
+    )
+    noise = _noise(own, node.terms(metas), dtype, arithmetic.loosens(node.op))
     # The first run always rounds toward zero, as some devices do. Such errors do not cancel.
     pushes = [-np.sign(own.value) / 2, *(rng.uniform(-1, 1, noise.shape) for _ in runs[1:])]
     runs = [narrow(x + np.nan_to_num(push) * noise, dtype) for x, push in zip(runs, pushes)]
     return Spread(true, runs, may_jump or bool((own.error == np.inf).any()))
 
 
-def spreads(graph: Graph, steps: Sequence[Arguments | None]) -> Iterator[list[Spread]]:
-    """The outputs of each run among these steps, in which None resets the state."""
-    step = functools.partial(_simulated, rng=np.random.default_rng(0))
+def spreads(
+    graph: Graph,
+    steps: Sequence[Arguments | None],
+    arithmetic: Arithmetic = Arithmetic(),
+    rounds_weights: bool = False,
+) -> Iterator[list[Spread]]:
+    """The outputs of each run among these steps, in which None resets the state.
+
+    `rounds_weights` says that the weights are themselves results, as an exporter's folded ones are.
+    """
+    rng = np.random.default_rng(0)
+    step = functools.partial(_simulated, rng=rng, arithmetic=arithmetic)
+    weights = {id(x) for x in graph.constants.values() if rounds_weights and x.dtype.kind == "f"}
+
+    def given(x: Array) -> Spread:
+        if id(x) not in weights:
+            return Spread.exact(x)
+        ulp = FORMATS[dtype_of(x)][0]
+        pushes = (rng.random(x.shape, np.float32) * (2 * ulp) - ulp for _ in range(_RUNS))
+        return Spread(x, [narrow(x + finite_size(x) * push, dtype_of(x)) for push in pushes])
+
     state: dict[str, Spread] = {}
     for arguments in steps:
         if arguments is None:
             state = {}
             continue
-        values = Values(graph, arguments, Spread.exact, state)
+        values = Values(graph, arguments, given, state)
         outputs, state = walk(graph, graph.infer(arguments), values, step)
         yield outputs

@@ -12,6 +12,7 @@ from texeltwin.fuzz.judge.outputs import OutputJudge
 from texeltwin.fuzz.judge.placement import require_as_asked
 from texeltwin.fuzz.judge.under_test import Build, ProgramUnderTest, RefusedError
 from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
+from texeltwin.reference.arithmetic import Arithmetic
 from texeltwin.reference.errors import DataError
 from texeltwin.reference.graph import Metas
 from texeltwin.reference.interpreter import Estimates, run_with_bounds
@@ -41,9 +42,11 @@ def _reversed(case: Case, arguments: Arguments) -> Arguments:
 class Trial:
     """One case on one backend. A fault raises FoundError."""
 
-    def __init__(self, case: Case, build: Build, listener: Listener | None = None) -> None:
+    def __init__(
+        self, case: Case, build: Build, arithmetic: Arithmetic, listener: Listener | None = None
+    ) -> None:
         self.case, self._graph, self.build = case, case.graph, build
-        self.comparer = Comparer(case, listener)
+        self.comparer = Comparer(case, arithmetic, listener)
         self._tally = self.comparer.verdict.tally
         self.outputs = OutputJudge(case, self.comparer)
         self.observer: Observer | None = None

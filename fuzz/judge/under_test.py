@@ -17,8 +17,11 @@ from texeltwin.fuzz.stopwatch import Work, timed
 from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import (
+    CrashError,
     DataError,
     DeviceLostError,
+    HangError,
+    LinkError,
     ShaderError,
     UnsupportedError,
     ValidationError,
@@ -50,8 +53,12 @@ def _calling(work: Work) -> Iterator[None]:
     try:
         with timed(work):
             yield
-    except (UnsupportedError, ShaderError, FoundError):
+    except (UnsupportedError, ShaderError, LinkError, FoundError):
         raise
+    except CrashError as error:
+        raise FoundError(Finding(Kind.CRASHED, str(error))) from None
+    except HangError as error:
+        raise FoundError(Finding(Kind.HUNG, str(error))) from None
     except DeviceLostError as error:
         raise FoundError(Finding(Kind.DEVICE_LOST, str(error))) from None
     except ValidationError as error:
@@ -75,7 +82,7 @@ def _copied(graph: Graph) -> Graph:
         constants={name: x.copy("K") for name, x in graph.constants.items()},
         states=tuple(replace(state, start=state.start.copy()) for state in graph.states),
         placements=dict(graph.placements),
-    )
+    ).with_file(graph.file)
     vars(copy)["bounds"] = dict(graph.bounds)  # So that it is not validated again.
     return copy
 

@@ -93,16 +93,24 @@ def _resized(x: Array | int, shape: Shape | int) -> Array | int:
     return np.asarray(x[places])
 
 
-def _more(graph: Graph, given: Sequence[Arguments]) -> Iterator[Arguments]:
+def _more(graph: Graph, given: Sequence[Arguments], resize: bool) -> Iterator[Arguments]:
     done = {tuple(x if isinstance(x, int) else x.shape for x in step) for step in given}
     usable = next((step for step in given if all(map(np.size, step))), None)
-    for seed, sizes in enumerate(_shapes(graph)):
+    for seed, sizes in enumerate(
+        _shapes(graph) if resize else [] if given else [tuple(graph.largest_sizes)]
+    ):
         if sizes not in done:
             yield list(map(_resized, usable, sizes)) if usable else generated(graph, sizes, seed)
 
 
-def runs(graph: Graph, given: Sequence[Arguments]) -> list[Arguments]:
-    """The user's runs, then one at each shape that those leave out."""
-    steps = [*given, *(step for step in _more(graph, given) if _accepts(graph, step))]
+def runs(
+    graph: Graph, given: Sequence[Arguments], resize: bool = True, source: Graph | None = None
+) -> list[Arguments]:
+    """The user's runs, then with `resize` one at each shape that those leave out.
+
+    The shapes are those of `source`, if the graph was exported from one.
+    """
+    more = _more(source or graph, given, resize)
+    steps = [*given, *(step for step in more if _accepts(graph, step))]
     # A state shows its faults only from the second run.
     return steps * 2 if graph.states and len(steps) == 1 else steps

@@ -38,6 +38,10 @@ class Report:
     # The smallest case that shows the backend's fault, and where it was saved.
     case: Case | None = None
     path: Path | None = None
+    # The backend's own files that show the fault, or None if it makes none.
+    files: list[Path] | None = None
+    # For a backend that runs program files: whether it ran the user's own, or which other.
+    ran: str = ""
     # The nodes after the fault, where the check stopped.
     unreached: list[str] = field(default_factory=list)
     # Why the check cannot vouch for the model, even with no finding.
@@ -79,12 +83,15 @@ class Report:
         )
 
     def __str__(self) -> str:
-        return printable("\n".join(filter(None, (self.verdict, self.accuracy, self.tally.summary))))
+        return printable(
+            "\n".join(filter(None, (self.verdict, self.ran, self.accuracy, self.tally.summary)))
+        )
 
     def plain(self) -> dict[str, Any]:
         return {
             "ok": self.ok,
             "devices": [self.device],
+            "ran": self.ran,
             "runs": self.runs,
             "findings": [x.plain() for x in self.findings],
             "case": self.path and str(self.path),

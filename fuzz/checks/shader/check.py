@@ -89,7 +89,7 @@ def _search(
         tally += verdict.tally.in_tier(*recipe.tier)
         if failure := verdict.failure(case):
             reducer = Reducer(failure, same_cause(run))
-            passes.redraw(reducer, drawer, recipe, shrink_seconds)
+            passes.redraw(reducer, shrink_seconds, drawer, recipe)
             return tally, reducer.failure
     require(tally.graphs, f"no valid case could be drawn: {cases.rejected}")
     require(tally.elements and not tally.is_empty, f"no element could be judged: {tally.summary}")
