@@ -29,6 +29,10 @@ class KnownFailure:
     device: str | None = None
     # The case may also pass.
     intermittent: bool = False
+    # As `Finding.error`. A much larger one is not excused.
+    error: float | None = None
+    # As `Finding.kernel`. It is read from the case, for a cause that does not name it.
+    kernel: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,17 @@ class Settings:
     examples: int | None = None
     # Empty means all of them.
     ops: tuple[str, ...] = ()
-    # Which tier of cases to draw.
+    # Which tier of cases to draw, and whether their data is "ordinary" or of "all" kinds.
     sizes: str = "all"
-    # These four are the fields of a Target.
+    data: str = "all"
+    # From here to `arithmetic`, these are the fields of a Target.
     backend: str = "vulkan"
     device: int | str | None = None
     shaders: Path | None = None
     validate: bool = False
+    runner: str | None = None
+    library: tuple[Path, ...] = ()
+    arithmetic: str | None = None
     # For one call into the backend.
     timeout: float = 30
     # For each finding. All shrinking ends this long after the campaign's own time does.
@@ -63,7 +71,7 @@ class Settings:
     def target(self) -> "Target":
         from texeltwin.backends.registry import Target
 
-        return Target(self.backend, self.device, self.shaders, self.validate)
+        return Target(**{x.name: getattr(self, x.name) for x in fields(Target)})
 
     def known_on(self, device: str) -> list[KnownFailure]:
         """The known failures that apply to this backend on the device of this description."""
@@ -71,21 +79,27 @@ class Settings:
         return [x for x in own if (x.device or "").casefold() in device.casefold()]
 
     def overridden(self, **typed: Any) -> "Settings":
-        """Apply typed options. Another backend sets aside the device, shaders and validation."""
-        if typed.get("backend", self.backend) not in (self.backend, Settings.backend):
-            typed = vars(Settings().target) | typed
+        """Apply typed options. Another backend sets aside those that went with the project's."""
+        backend = typed.get("backend", self.backend)
+        if backend.partition("+")[0] != self.backend.partition("+")[0]:
+            ours = ("device", "shaders", "validate") if backend == Settings.backend else ()
+            typed = {k: x for k, x in vars(Settings().target).items() if k not in ours} | typed
         return replace(self, **typed)
 
     def plain(self) -> dict[str, Any]:
         """What another host or a shard's record needs, as plain data."""
         shared = {name: x for name, x in asdict(self).items() if name not in _LOCAL}
-        return shared | {"shaders": self.shaders and str(self.shaders)}
+        return shared | {
+            "shaders": self.shaders and str(self.shaders),
+            "library": list(map(str, self.library)),
+        }
 
     @staticmethod
     def from_plain(plain: Mapping[str, Any]) -> "Settings":
         # An older record nests the target's fields, and has its known failures under "known".
         given = {"known_failures": plain.get("known"), **plain, **plain.get("target", {})}
         given["shaders"] = given["shaders"] and Path(given["shaders"])
+        given["library"] = tuple(map(Path, given.get("library", ())))
         given["ops"], given["shard"] = tuple(given["ops"]), tuple(given["shard"])
         given["known_failures"] = tuple(KnownFailure(**x) for x in given["known_failures"])
         return Settings(**{x.name: given[x.name] for x in fields(Settings) if x.name in given})

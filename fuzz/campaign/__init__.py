@@ -1,12 +1,14 @@
 """Runs a campaign in this process, or on one worker for each of pytest-xdist's gateways."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 from texeltwin.fuzz.campaign.messages import Message
 from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.campaign.runner import Runner, case_numbers
 from texeltwin.fuzz.child_process import ChildProcess
+from texeltwin.fuzz.reduce.known import completed
 
 
 def interrupt(results: Results) -> NoReturn:
@@ -21,7 +23,9 @@ def run(
     progress: Callable[[Results], None] = lambda _: None,
 ) -> None:
     """Fill `results`. Ctrl-C ends the campaign early, and keeps all that it has found."""
-    settings = results.settings
+    # Here, since a worker on another host does not have their cases.
+    known = tuple(completed(x) for x in results.settings.known_failures if x.cause)
+    settings = replace(results.settings, known_failures=known)
 
     def receive(message: Message) -> None:
         results.receive(message)

@@ -11,6 +11,8 @@ class Found(TypedDict):
     case: bytes
     size: Sequence[int]
     intermittent: bool
+    # Which of its cause's different cases it is.
+    slot: NotRequired[int]
     # When it was found, if that was not just now.
     seconds: NotRequired[float]
 

@@ -1,24 +1,23 @@
 """What a campaign has found so far, gathered from its workers."""
 
-import contextlib
 import hashlib
 import math
 import re
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from texeltwin.formats.case import SUFFIX, Case, load_case
+from texeltwin.formats.case import SUFFIX
 from texeltwin.fuzz.campaign.messages import Found, Message
 from texeltwin.fuzz.child_process import ChildProcess
+from texeltwin.fuzz.child_process.bug_report import bug_report, write_beside
 from texeltwin.fuzz.generate.cases import ALL_OPS
 from texeltwin.fuzz.generate.plan import combinations
+from texeltwin.fuzz.reduce.causes import root_of
 from texeltwin.fuzz.settings import Settings
-from texeltwin.fuzz.stopwatch import Work, timed
-from texeltwin.fuzz.verdicts.finding import Finding, FoundError
+from texeltwin.fuzz.verdicts.finding import Finding
 from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.reference.files import write_atomically
 from texeltwin.shaders import BUILT_IN, VARIANT_MACROS
@@ -32,21 +31,27 @@ class Saved:
     intermittent: bool
     # When its cause was first seen, in seconds into the campaign.
     seconds: float
+    # Which of its cause's different cases it is.
+    slot: int = 0
 
-
-def _bug_report(case: Case, name: str, backend: Any) -> dict[str, bytes]:
-    with timed(Work.SLOW):
-        return dict(backend.bug_report(case.graph, [x for x in case.steps if x is not None], name))
+    @property
+    def merit(self) -> tuple[int, tuple[int, ...]]:
+        """The case to show is the lowest: the one that matters most, and then the smallest."""
+        return self.finding.rank.order, self.size
 
 
 class Results:
-    """Keeps the smallest case of each cause, on disk from the moment that it arrives."""
+    """Keeps the best few cases of each cause, on disk from the moment that it arrives."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.out, self.ops = settings, settings.out, settings.ops or ALL_OPS
         self.tally = Tally()
         self.devices: list[str] = []
+        # By cause and slot, in the order that they were found.
+        self.saved: dict[tuple[str, int], Saved] = {}
+        # By the cause of each finding's best case, the gravest first: that case, and its others.
         self.findings: dict[str, Saved] = {}
+        self.others: dict[str, list[Saved]] = {}
         self.occurrences: Counter[str] = Counter()
         # By cause: how often each known failure came up, and the reason that it is listed with.
         self.known: Counter[str] = Counter()
@@ -56,8 +61,8 @@ class Results:
         self.interrupted = False
         # What ended the campaign early, or kept it from starting.
         self.error: str | None = None
-        # By cause: the files of its bug report, or none if the backend could not confirm it.
-        self.reports: dict[str, list[Path]] = {}
+        # By a case's path: the files of its bug report, or none if the backend cannot confirm it.
+        self.reports: dict[Path, list[Path]] = {}
         self._has_bug_report = False
         self._start = time.monotonic()
         self._seconds: float | None = None
@@ -84,39 +89,52 @@ class Results:
         self.lost += message.get("lost", [])
 
     def _save(self, found: Found) -> None:
-        finding, data, size = (
-            Finding.from_plain(found["finding"]),
-            found["case"],
-            tuple(found["size"]),
-        )
-        kept = self.findings.get(finding.cause)
-        if kept and kept.size < size:
-            return
+        finding, data = Finding.from_plain(found["finding"]), found["case"]
+        key = finding.cause, found.get("slot", 0)
         # Named by its contents, so that it never replaces the case of another campaign.
         words = re.findall(r"\w+", f"{finding.kind} {finding.op}")
         path = self.out / f"{'-'.join(words)}-{hashlib.sha256(data).hexdigest()[:8]}{SUFFIX}"
-        write_atomically(path, data)
+        kept = self.saved.get(key)
         seconds = min(found.get("seconds", self.seconds), kept.seconds if kept else math.inf)
-        self.findings[finding.cause] = Saved(finding, path, size, found["intermittent"], seconds)
+        new = Saved(finding, path, tuple(found["size"]), found["intermittent"], seconds, key[1])
+        is_repeat = any(x.path == path for other, x in self.saved.items() if other != key)
+        if is_repeat or (kept and kept.merit < new.merit):
+            return
+        write_atomically(path, data)
+        self.saved[key] = new
         if kept and kept.path != path and kept.path not in self._earlier:
             kept.path.unlink(missing_ok=True)
+        self._merge_and_rank()
+
+    def _merge_and_rank(self) -> None:
+        roots: dict[Hashable, list[Saved]] = {}
+        for saved in sorted(self.saved.values(), key=lambda x: x.merit):
+            roots.setdefault(root_of(saved.finding), []).append(saved)
+        # Within a rank, the plainest failure is the one that users are likeliest to meet.
+        ranked = sorted(
+            roots.values(),
+            key=lambda x: (x[0].merit[0], len(x[0].finding.traits), x[0].finding.cause),
+        )
+        self.findings = {best.finding.cause: best for best, *_ in ranked}
+        self.others = {best.finding.cause: others for best, *others in ranked}
+
+    def seen(self, cause: str) -> int:
+        """How often a finding came up, under any of its causes."""
+        return sum(
+            self.occurrences[x] for x in {cause, *(x.finding.cause for x in self.others[cause])}
+        )
 
     def finish(self) -> None:
-        """Stop the clock, and put the backend's files for a bug report beside each case."""
+        """Stop the clock, and put the backend's bug report beside each finding's case."""
         self.stop(self.seconds)
         if not (self._has_bug_report and self.findings):
             return
         with ChildProcess(self.settings.target, self.settings.timeout) as child:
-            for cause, saved in self.findings.items():
-                files = {}
-                with contextlib.suppress(FoundError):  # The case may crash the hook too.
-                    files = child.call(_bug_report, load_case(saved.path), saved.path.stem)
-                self.add_report(cause, files)
+            for saved in self.findings.values():
+                self.add_report(saved.path, bug_report(child, saved.path))
 
-    def add_report(self, cause: str, files: Mapping[str, bytes]) -> None:
-        self.reports[cause] = [self.out / Path(name).name for name in files]
-        for path, data in zip(self.reports[cause], files.values()):
-            write_atomically(path, data)
+    def add_report(self, case: Path, files: Mapping[str, bytes]) -> None:
+        self.reports[case] = write_beside(case, files)
 
     def unreached(self) -> list[str]:
         """The combinations of op, dtype, storage and packed dim that no result had."""

@@ -18,7 +18,17 @@ Record = dict[str, Any]
 def identity(record: Record) -> dict[str, Any]:
     """What decides which cases run, on what, and which findings count. All shards share it."""
     settings = Settings.from_plain(record["campaign"])
-    names = ("seed", "examples", "seconds", "ops", "sizes", "backend", "validate")
+    names = (
+        "seed",
+        "examples",
+        "seconds",
+        "ops",
+        "sizes",
+        "data",
+        "backend",
+        "validate",
+        "arithmetic",
+    )
     known = {(x.cause, x.backend, x.device) for x in settings.known_failures if x.cause}
     return {name: getattr(settings, name) for name in names} | {
         "number of shards": settings.shard[1],
@@ -40,7 +50,7 @@ class Recorder:
         self._results, self._path = results, results.out / NAME.format(*results.settings.shard)
         self._fingerprint: dict[str, str] = {}
         self._earlier: list[Record] = []
-        self._written = dict(results.findings)
+        self._written = dict(results.saved)
         with contextlib.suppress(Error):  # Bad shaders stop the campaign too, which records that.
             self._fingerprint = fingerprint(results.settings.target)
         with contextlib.suppress(FileNotFoundError, *MALFORMED):
@@ -77,16 +87,20 @@ class Recorder:
                 "lost": results.lost,
             },
             # Named by the file alone, since the folder will be copied elsewhere.
-            "findings": [asdict(x) | {"path": x.path.name} for x in results.findings.values()],
-            "reports": {cause: [x.name for x in files] for cause, files in results.reports.items()},
+            "findings": [asdict(x) | {"path": x.path.name} for x in results.saved.values()],
+            "reports": {
+                saved.finding.cause: [x.name for x in results.reports[saved.path]]
+                for saved in results.findings.values()
+                if saved.path in results.reports
+            },
             "earlier": self._earlier,
         }
 
     def update(self) -> None:
-        if self._written != self._results.findings:
+        if self._written != self._results.saved:
             self.write(finished=False)
 
     def write(self, finished: bool) -> None:
         record = self._record() | ({} if finished else {"error": "it did not finish"})
         write_atomically(self._path, json.dumps(record, indent=1).encode())
-        self._written = dict(self._results.findings)
+        self._written = dict(self._results.saved)

@@ -78,8 +78,9 @@ def _add_shard(results: Results, runs: Sequence[_Attempt]) -> Record:
 def _copy_reports(results: Results, record: Record, folder: Path) -> None:
     """Copy the bug report of each case that was kept, since this host may not have the backend."""
     for cause, names in record.get("reports", {}).items():
-        if cause in results.findings and (folder / results.findings[cause].path.name).exists():
-            results.add_report(cause, {x: (folder / Path(x).name).read_bytes() for x in names})
+        saved = results.findings.get(cause)
+        if saved and (folder / saved.path.name).exists():
+            results.add_report(saved.path, {x: (folder / Path(x).name).read_bytes() for x in names})
 
 
 def merge(folders: Sequence[Path], out: Path) -> Results:

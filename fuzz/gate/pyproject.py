@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from texeltwin.backends.registry import Target
-from texeltwin.fuzz.generate.tiers import SIZES
+from texeltwin.fuzz.generate.tiers import DATA, SIZES
 from texeltwin.fuzz.settings import KnownFailure, Settings
 from texeltwin.reference.errors import Error, require
 
@@ -28,6 +28,9 @@ _SETTINGS: Mapping[str, _Rule] = {
     "device": ("a device's number, or part of its name", lambda x: type(x) is int or _TEXT[1](x)),
     "shaders": _TEXT,
     "validate": _FLAG,
+    "runner": _TEXT,
+    "library": _TEXTS,
+    "arithmetic": _TEXT,
     "timeout": ("a number above 0, up to a day", lambda x: _SECONDS[1](x) and x <= 86400),
     "cases": _TEXTS,
     "known-failures": (
@@ -39,6 +42,7 @@ _SETTINGS: Mapping[str, _Rule] = {
     "examples": _COUNT,
     "ops": _TEXTS,
     "sizes": (f"one of {', '.join(SIZES)}", lambda x: x in SIZES),
+    "data": (f"one of {', '.join(DATA)}", lambda x: x in DATA),
     "workers": ('a whole number above 0, or "auto"', lambda x: x == "auto" or _COUNT[1](x)),
     "out": _TEXT,
     "shrink-seconds": ("a number, 0 or more", lambda x: type(x) in (int, float) and x >= 0),
@@ -48,6 +52,7 @@ _KNOWN: Mapping[str, _Rule] = {
     **dict.fromkeys(("case", "reason", "cause", "backend"), _TEXT),
     "device": ("part of a device's name, as a string", _TEXT[1]),
     "intermittent": _FLAG,
+    "error": ("a number, 0 or more", lambda x: type(x) in (int, float) and x >= 0),
 }
 
 
@@ -92,6 +97,9 @@ def _settings(table: Any, root: Path) -> Settings:
         "cases": lambda x: tuple(
             _existing(root / name, "cases", Path.exists, "file or folder") for name in listed(x)
         ),
+        "library": lambda x: tuple(
+            _existing(root / name, "library", Path.is_file, "file") for name in listed(x)
+        ),
         "known_failures": lambda x: tuple(_known(*entry, root) for entry in enumerate(x, 1)),
         "ops": lambda x: tuple(listed(x)),
         "out": lambda x: root / x,
@@ -101,21 +109,31 @@ def _settings(table: Any, root: Path) -> Settings:
     return Settings(**values | {key: readers[key](values[key]) for key in readers.keys() & values})
 
 
-def find_settings(start: Path = Path()) -> Settings:
-    """The settings in the nearest pyproject.toml that has the table, in `start` or above it."""
+def find_pyproject(start: Path = Path()) -> tuple[Path, Any]:
+    """The nearest pyproject.toml that has our table, in `start` or above it, and that table.
+
+    If there is none, it gives the nearest such file or else a new one in `start`, and None.
+    """
+    files = []
     for folder in (here := start.resolve(), *here.parents):
-        root = start / os.path.relpath(folder, here)  # Relative paths print shorter.
-        file = root / "pyproject.toml"
-        try:
-            document = tomllib.loads(file.read_text("utf-8-sig")) if file.is_file() else {}
-        except ValueError as error:
-            raise Error(f"{file} is not valid TOML in UTF-8: {error}") from None
-        if "texeltwin" in document.get("tool", {}):
+        file = start / os.path.relpath(folder, here) / "pyproject.toml"  # It prints shorter so.
+        if file.is_file():
+            files.append(file)
             try:
-                return _settings(document["tool"]["texeltwin"], root)
-            except Error as error:
-                raise Error(f"[tool.texeltwin] in {file}: {error}") from None
-    return Settings()
+                tools = tomllib.loads(file.read_text("utf-8-sig")).get("tool", {})
+            except ValueError as error:
+                raise Error(f"{file} is not valid TOML in UTF-8: {error}") from None
+            if "texeltwin" in tools:
+                return file, tools["texeltwin"]
+    return files[0] if files else start / "pyproject.toml", None
+
+
+def find_settings(start: Path = Path()) -> Settings:
+    file, table = find_pyproject(start)
+    try:
+        return Settings() if table is None else _settings(table, file.parent)
+    except Error as error:
+        raise Error(f"[tool.texeltwin] in {file}: {error}") from None
 
 
 def replay_command(path: Path, target: Target) -> str:
@@ -123,6 +141,9 @@ def replay_command(path: Path, target: Target) -> str:
     words, defaults = ["texeltwin", "replay", str(path)], (Target(), find_settings().target)
     for name, value in vars(target).items():
         if value is not None and any(value != getattr(x, name) for x in defaults):
-            flag = f"--{name}" if value else f"--no-{name}"
-            words += [flag] if isinstance(value, bool) else [f"--{name}", str(value)]
+            if isinstance(value, bool):
+                words.append(f"--{name}" if value else f"--no-{name}")
+            else:
+                values = value if isinstance(value, tuple) else [value]
+                words += [word for x in values for word in (f"--{name}", str(x))]
     return shlex.join(words)

@@ -16,6 +16,7 @@ from texeltwin.fuzz.generate.doubling import doubled
 from texeltwin.fuzz.generate.draft import GENERATORS, MAX_NODES, WEIGHTS, Draft, Size, Value
 from texeltwin.fuzz.generate.large import generate_large
 from texeltwin.fuzz.generate.tiers import Tier
+from texeltwin.fuzz.verdicts.ordinary import made_ordinary
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.graph import Graph, Placement, State
 from texeltwin.reference.inputs import Input
@@ -215,6 +216,7 @@ def draw_case(
     focus: Combination | None = None,
     tier: Tier = Tier(),
     support: Support | None = None,
+    is_ordinary: bool = False,
 ) -> Case:
     draft = _SupportedDraft(draw, ops, support, focus) if support else Draft(draw, frozenset(ops))
     state, layouts = (support.state, support.layouts) if support else (True, True)
@@ -237,6 +239,7 @@ def draw_case(
     if tier.large and draft.chance(25):
         draw(more)
     case = _finish(draft, state, layouts, tier)
+    case = made_ordinary(case) if is_ordinary else case
     if isinstance(draft, _SupportedDraft) and not draft.suits(case.graph):
         reject()
     if tier.large and not _is_large(case.graph):

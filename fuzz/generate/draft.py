@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from texeltwin.fuzz.generate.data import KINDS, MIXTURE, Random, fill
 from texeltwin.reference.dtypes import DTYPES, FLOATS, Array, Scalar, Shape
-from texeltwin.reference.graph import Metas, Node, Placement, Sym
+from texeltwin.reference.graph import Graph, Metas, Node, Placement, Sym
 from texeltwin.reference.inputs import Dim, Input, IntInput
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK
 from texeltwin.reference.op import Meta, registered
@@ -74,6 +74,8 @@ OpGenerator = Callable[["Draft", str, str], Value]
 GENERATORS: dict[str, OpGenerator] = {}
 WEIGHTS: dict[str, int] = {}
 FAMILIES: dict[str, str] = {}
+# By op: from a node and its graph, the kind of kernel that runtimes usually have for such a node.
+KERNEL_CLASSES: dict[str, Callable[[Node, Graph], str]] = {}
 
 
 def generates(*ops: str, weight: int = 1, family: str = "") -> Callable[[OpGenerator], OpGenerator]:
@@ -85,6 +87,11 @@ def generates(*ops: str, weight: int = 1, family: str = "") -> Callable[[OpGener
     WEIGHTS.update(dict.fromkeys(ops, weight))
     FAMILIES.update({op: family or op.replace("_", " ") for op in ops})
     return registered(GENERATORS, ops)
+
+
+def classifies(*ops: str) -> Callable[[Callable[[Node, Graph], str]], Callable[[Node, Graph], str]]:
+    """Register the kernel classes of these ops. They too appear in users' known failures."""
+    return registered(KERNEL_CLASSES, ops)
 
 
 class Draft:

@@ -62,10 +62,12 @@ class Plan:
         sizes: str = "all",
         support: Support | None = None,
         has_release: bool = True,
+        data: str = "all",
     ) -> None:
         self._seed, self._sizes, self._has_release = seed, sizes, has_release
         ops = support.usable(ops) if support else ops
-        self.drawer = CaseDrawer(ops, functools.partial(draw_case, support=support))
+        build = functools.partial(draw_case, support=support, is_ordinary=data == "ordinary")
+        self.drawer = CaseDrawer(ops, build)
         # A new order for each cycle, so that a device with every n-th case meets all combinations.
         self._cycle = functools.lru_cache(2)(lambda x: _schedule(f"{seed} {x}", ops, support))
         self._rare_cycle = functools.lru_cache(4)(

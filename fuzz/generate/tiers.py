@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 SIZES = ("all", "small", "large")
+DATA = ("all", "ordinary")
 # Of this many cases, one is large and one is a small release build. Each costs as much as ten to
 # thirty ordinary ones, so together they take about a third of the time.
 _PERIOD = 89

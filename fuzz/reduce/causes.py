@@ -1,27 +1,32 @@
 """Names the cause of a black box's failure: the guilty node, and the traits that it needs."""
 
+import math
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Hashable
 
 import texeltwin.fuzz.generate.ops  # noqa: F401  Fills the registry.
 from texeltwin.formats.case import Case
 from texeltwin.formats.executorch.blob import is_dynamic
-from texeltwin.fuzz.generate.draft import FAMILIES, MAX_NODES
+from texeltwin.fuzz.generate.draft import FAMILIES, KERNEL_CLASSES, MAX_NODES
 from texeltwin.fuzz.reduce import passes
+from texeltwin.fuzz.reduce.calls import narrow
 from texeltwin.fuzz.reduce.edits import all_metas
-from texeltwin.fuzz.reduce.reducer import Predicate, Reducer, any_failure, size
-from texeltwin.fuzz.reduce.traits import Traits, data_traits, graph_traits
-from texeltwin.fuzz.verdicts.finding import Kind
+from texeltwin.fuzz.reduce.reducer import Predicate, Reducer, any_failure, keeps_error, size
+from texeltwin.fuzz.reduce.traits import data_traits, graph_traits
+from texeltwin.fuzz.verdicts.finding import Finding, Kind
 from texeltwin.fuzz.verdicts.verdict import Failure, Judge
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error
+from texeltwin.reference.graph import Graph, Node
 from texeltwin.reference.op import Meta
 
-# The parts of a cause. A failure has a known cause if its signature holds all of that cause's.
-Signature = frozenset[str]
 _LARGEST_HALF = 65504
 # These come from how a runtime handles its tensors, whichever op it runs.
 _OF_NO_OP = (Kind.ALIASING, Kind.PLACEMENT_IGNORED, Kind.DEVICE_FAULT)
+
+
+def kernel_class(node: Node, graph: Graph) -> str:
+    return KERNEL_CLASSES[node.op](node, graph) if node.op in KERNEL_CLASSES else ""
 
 
 def _with_traits(failure: Failure) -> Failure:
@@ -44,7 +49,8 @@ def _with_traits(failure: Failure) -> Failure:
         "resizing": is_dynamic(graph),
     }
     traits = (*filter(has.get, has), *graph_traits(case), *data_traits(case))
-    return failure.with_finding(op=op, traits=traits)
+    kernel = next((kernel_class(x, graph) for x in reversed(nodes) if x.op == op), "")
+    return failure.with_finding(op=op, traits=traits, kernel=kernel)
 
 
 def isolate(failure: Failure, judge: Judge) -> Failure:
@@ -52,6 +58,8 @@ def isolate(failure: Failure, judge: Judge) -> Failure:
 
     This lets the cause change, since the op of the wrong output is seldom the one at fault.
     """
+    if failure.case.graph.file:
+        return narrow(failure, judge)
     reducer = Reducer(failure, any_failure(judge))
     if failure.finding.covers or 1 < len(failure.case.graph.nodes) <= MAX_NODES:
         passes.cut_to_blamed(reducer)
@@ -66,7 +74,7 @@ def _has_empty(case: Case) -> bool:
 
 
 def same_symptom(judge: Judge) -> Predicate:
-    """Accepts a valid case that fails in the same way, whatever its traits."""
+    """Accepts a valid case that fails in the same way on the same kernel, whatever its traits."""
 
     def predicate(case: Case, old: Failure) -> Failure | None:
         try:
@@ -79,35 +87,40 @@ def same_symptom(judge: Judge) -> Predicate:
         if not new or (new.case is not case and size(new.case) >= size(old.case)):
             return None
         new = _with_traits(new)
-        return new if new.finding.symptom == old.finding.symptom else None
+        found, was = new.finding, old.finding
+        is_other_kernel = found.op == was.op and found.kernel != was.kernel
+        is_alike = found.symptom == was.symptom and keeps_error(found, was)
+        return new if is_alike and not is_other_kernel else None
 
     return predicate
 
 
-def signature(failure: Failure, *untried: Traits) -> Signature:
-    """Nearly every case has some traits by chance, so those not yet tried are left out."""
-    finding = failure.finding
-    if finding.is_named_by_message:
-        return frozenset([finding.symptom, FAMILIES.get(finding.op, "")])
-    numbers = "integers" if "integers" in finding.traits else "floats"
-    parts = frozenset([finding.kind, finding.op, numbers, *finding.traits])
-    return parts.difference(*(traits(failure.case) for traits in untried))
-
-
-def signatures(reducer: Reducer, known: Collection[Signature]) -> Iterator[Signature]:
-    """Take away all that the failure does not need, stopping at each chance to recognize it."""
+def make_plain(reducer: Reducer) -> None:
+    """Take away every node and every trait that the failure does not need."""
     passes.drop_nodes(reducer)
-    untried = [data_traits, graph_traits]
-    while untried:
-        yield signature(reducer.failure, *untried)
-        # The traits of the op's known causes go first, so that a second fault is left to show.
-        first = {trait for x in known if reducer.failure.finding.op in x for trait in x}
-        passes.remove_traits(reducer, untried.pop(0), first)
-    yield signature(reducer.failure)
+    passes.make_ordinary(reducer)
+    passes.remove_traits(reducer, graph_traits)
 
 
 def shrink(reducer: Reducer, seconds: float) -> None:
     """Cut the tensors down. A small case may then do without traits that a large one needed."""
-    if passes.shorten_dims(reducer, time.monotonic() + seconds):
-        passes.remove_traits(reducer, data_traits)
-        passes.remove_traits(reducer, graph_traits)
+    before = size(reducer.failure.case)
+    passes.shorten_dims(reducer, time.monotonic() + seconds)
+    if size(reducer.failure.case) < before:
+        make_plain(reducer)
+
+
+def _number_kind(x: float) -> str:
+    return "NaN" if math.isnan(x) else "infinite" if math.isinf(x) else "finite"
+
+
+def root_of(finding: Finding) -> Hashable:
+    """A key that is equal for causes which one mistake is likely to explain."""
+    if finding.is_named_by_message:
+        return finding.symptom, FAMILIES.get(finding.op)
+    if finding.shader or finding.got is None or finding.expected is None:
+        return finding.cause
+    got, expected = _number_kind(finding.got), _number_kind(finding.expected)
+    if expected == "NaN" and "NaN" in finding.traits:
+        return "NaN is dropped"
+    return finding.cause

@@ -2,20 +2,25 @@
 
 import bisect
 import contextlib
+import functools
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+
+import numpy as np
 
 from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz.generate.seeded import CaseDrawer, Recipe
 from texeltwin.fuzz.reduce.edits import cut_out, is_valid, only, with_inputs_for, with_shorter_dims
 from texeltwin.fuzz.reduce.reducer import Reducer, size
-from texeltwin.fuzz.reduce.traits import Traits
+from texeltwin.fuzz.reduce.traits import Traits, data_traits
+from texeltwin.fuzz.verdicts.ordinary import LARGEST, arrays_of, with_elements
 from texeltwin.fuzz.verdicts.verdict import Failure
+from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import DataError, Error
 
 
-def redraw(reducer: Reducer, drawer: CaseDrawer, recipe: Recipe, seconds: float) -> None:
+def redraw(reducer: Reducer, seconds: float, drawer: CaseDrawer, recipe: Recipe) -> None:
     """Have Hypothesis shrink the draws that made the case."""
     known: dict[int, bool] = {}
 
@@ -97,11 +102,33 @@ def drop_nodes(reducer: Reducer) -> None:
             return
 
 
-def remove_traits(reducer: Reducer, traits: Traits, first: Container[str] = ()) -> None:
-    """Take away each trait that the failure does not need, starting with those in `first`."""
-    for _, remove in sorted(traits(reducer.failure.case).items(), key=lambda x: x[0] not in first):
-        with contextlib.suppress(Error):
-            reducer.offer(remove(reducer.failure.case))
+def remove_traits(reducer: Reducer, traits: Traits) -> None:
+    """Take away each trait that the failure does not need."""
+    for remove in traits(reducer.failure.case).values():
+        try:
+            plainer = remove(reducer.failure.case)
+        except Error:
+            continue
+        if is_valid(plainer):
+            reducer.offer(plainer)
+
+
+def _clipped(limit: float, x: Array) -> Array:
+    """Integers are left alone, since a large one is mostly a fault's cause through its low bits."""
+    if x.dtype.kind != "f":
+        return x
+    limit = min(limit, float(np.finfo(x.dtype).max))
+    return np.asarray(np.clip(x, -limit, limit))
+
+
+def make_ordinary(reducer: Reducer) -> None:
+    """Take away unusual data. Large values and infinities that must stay are made smaller."""
+    remove_traits(reducer, data_traits)
+    case = reducer.failure.case
+    floats = (np.abs(x, dtype=np.float64) for x in arrays_of(case) if x.dtype.kind == "f")
+    peak = max((np.fmax.reduce(x, None, initial=0) for x in floats), default=0)
+    limits = (x for x in (LARGEST, 1e5, 1e10, 1e38) if x < peak)
+    any(reducer.offer(with_elements(case, functools.partial(_clipped, x))) for x in limits)
 
 
 def shorten_dims(reducer: Reducer, deadline: float) -> bool:

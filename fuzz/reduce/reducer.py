@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from texeltwin.formats.case import Case
+from texeltwin.fuzz.verdicts.finding import Finding
+from texeltwin.fuzz.verdicts.sharpness import ARBITRARY
 from texeltwin.fuzz.verdicts.verdict import Failure, Judge
 
 # Given a candidate and the failure so far: the failure to go on from, or None to reject it.
@@ -35,12 +37,20 @@ def any_failure(judge: Judge) -> Predicate:
     return lambda case, _: judge(case).failure(case)
 
 
+def keeps_error(new: Finding, old: Finding) -> bool:
+    """Whether a reduced case is about as far off, so that it stands for the same failure."""
+    is_large_enough = new.error is None or new.error >= min((old.error or 0) / 2, ARBITRARY)
+    return is_large_enough and new.is_slight <= old.is_slight
+
+
 def same_cause(judge: Judge) -> Predicate:
     """Accepts a case that fails for the same cause, and goes on from the smaller of the two."""
 
     def predicate(case: Case, old: Failure) -> Failure | None:
         new = judge(case).failure(case)
         if not new or new.finding.cause != old.finding.cause:
+            return None
+        if new.finding.is_slight > old.finding.is_slight:
             return None
         return min(new, old, key=lambda x: size(x.case))
 

@@ -4,7 +4,7 @@ A black box names no shader, so two faults of one op differ only in the traits t
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.reduce.edits import with_tensors
+from texeltwin.fuzz.verdicts.ordinary import arrays_of, with_elements, with_small_numbers
 from texeltwin.reference.dtypes import Array
 from texeltwin.reference.graph import Node
 from texeltwin.reference.inputs import Input
@@ -46,15 +47,6 @@ def _is_float(x: Array) -> bool:
     return x.dtype.kind == "f"
 
 
-def _arrays(case: Case) -> Iterator[Array]:
-    yield from case.graph.constants.values()
-    yield from (x for step in case.steps for x in step or () if isinstance(x, np.ndarray))
-    numbers = (
-        x for node in case.graph.tensor_nodes for x in node.inputs if isinstance(x, int | float)
-    )
-    yield from map(np.asarray, numbers)
-
-
 def _with_nodes(case: Case, change: Callable[[Node], Node]) -> Case:
     nodes = tuple(change(node) if node.op in OPS else node for node in case.graph.nodes)
     return replace(case, graph=replace(case.graph, nodes=nodes))
@@ -62,21 +54,12 @@ def _with_nodes(case: Case, change: Callable[[Node], Node]) -> Case:
 
 def _without_elements(trait: str, case: Case) -> Case:
     def replaced(x: Array) -> Array:
-        if trait == "negative values":
-            # An index that counts from the end stays in range.
-            others = -x if _is_float(x) else ~x
-        else:
-            # They differ, so that reading the wrong one still shows.
-            others = (1 + np.arange(x.size).reshape(x.shape) % 5) * np.where(x < 0, -1, 1)
-        return np.where(_ELEMENTS[trait](x), others.astype(x.dtype), x)
+        if trait != "negative values":
+            return with_small_numbers(x, _ELEMENTS[trait](x))
+        # An index that counts from the end stays in range.
+        return np.where(_ELEMENTS[trait](x), -x if _is_float(x) else ~x, x)
 
-    def with_plain_numbers(node: Node) -> Node:
-        inputs = (
-            replaced(np.asarray(x)).item() if isinstance(x, int | float) else x for x in node.inputs
-        )
-        return replace(node, inputs=tuple(inputs))
-
-    return _with_nodes(with_tensors(case, lambda _, x: replaced(x)), with_plain_numbers)
+    return with_elements(case, replaced)
 
 
 def _in_float32(case: Case) -> Case:
@@ -92,6 +75,10 @@ def _plain(name: str, value: Any) -> Any:
     if isinstance(value, tuple):
         return (_PLAIN_ATTRS[name],) * len(value)
     return value if isinstance(value, str) else _PLAIN_ATTRS[name]
+
+
+def unusual_attrs(node: Node) -> list[str]:
+    return [k for k, x in node.attrs.items() if k in _PLAIN_ATTRS and x != _plain(k, x)]
 
 
 def _with_plain(name: str, case: Case) -> Case:
@@ -125,7 +112,7 @@ def _contiguous(case: Case) -> Case:
 
 
 def data_traits(case: Case) -> dict[str, Removal]:
-    arrays = list(_arrays(case))
+    arrays = list(arrays_of(case))
     return {
         trait: functools.partial(_without_elements, trait)
         for trait, has in _ELEMENTS.items()
@@ -141,8 +128,6 @@ def graph_traits(case: Case) -> dict[str, Removal]:
         found["a strided input"] = _contiguous
     if _batches(case):
         found["a batch"] = _without_batches
-    attrs = (item for node in case.graph.tensor_nodes for item in node.attrs.items())
-    for name, value in attrs:
-        if name in _PLAIN_ATTRS and value != _plain(name, value):
-            found[name] = functools.partial(_with_plain, name)
+    for name in (x for node in case.graph.tensor_nodes for x in unusual_attrs(node)):
+        found[name] = functools.partial(_with_plain, name)
     return found

@@ -7,6 +7,9 @@ from enum import StrEnum
 from typing import Any
 
 from texeltwin.fuzz.verdicts.error_map import ErrorMap
+from texeltwin.fuzz.verdicts.ordinary import Data
+from texeltwin.reference.dtypes import Array
+from texeltwin.reference.estimate import Estimate
 
 # In place of an op, for a fault that shows in one of the graph's outputs and in no node.
 OUTPUT = "output"
@@ -35,6 +38,22 @@ class Kind(StrEnum):
     DEVICE_FAULT = "device fault"
     OVERFLOW = "overflow"
     LOST_ACCURACY = "lost accuracy"
+    WRONG_EXPORT = "wrong export"
+
+
+class Rank(StrEnum):
+    """How much a finding matters to a runtime's users, the most first."""
+
+    ORDINARY = "wrong on ordinary data"
+    CRASH = "crashes"
+    REFUSAL = "fails to load or run"
+    EXTREME = "wrong at extreme magnitudes"
+    NOT_FINITE = "wrong with NaN or infinity"
+    PRECISION = "imprecise"
+
+    @property
+    def order(self) -> int:
+        return list(Rank).index(self)
 
 
 @dataclass(frozen=True)
@@ -58,8 +77,15 @@ class Finding:
     got: float | None = None
     expected: float | None = None
     bound: float | None = None
-    # For a black box: the unusual properties without which the case does not fail.
+    # How far off the worst element is, as a share of its scale, and whether rounding in a narrower
+    # type could do that.
+    error: float | None = None
+    is_slight: bool = False
+    data: str = Data.ORDINARY
+    # For a black box: the unusual properties without which the case does not fail, and which of the
+    # kernels that runtimes have for its op it would run on.
     traits: tuple[str, ...] = ()
+    kernel: str = ""
     remark: str = ""
 
     @property
@@ -71,6 +97,18 @@ class Finding:
     def is_fatal(self) -> bool:
         """Whether this is a fault whatever the right answer may be."""
         return self.kind in (Kind.CRASHED, Kind.HUNG, Kind.DEVICE_LOST)
+
+    @property
+    def rank(self) -> Rank:
+        if self.is_fatal:
+            return Rank.CRASH
+        if self.kind in (Kind.RAISED, Kind.DECLINED):
+            return Rank.REFUSAL
+        if self.is_slight or self.kind == Kind.LOST_ACCURACY:
+            return Rank.PRECISION
+        if self.kind != Kind.WRONG_VALUE or self.data == Data.ORDINARY:
+            return Rank.ORDINARY
+        return Rank.EXTREME if self.data == Data.EXTREME else Rank.NOT_FINITE
 
     @property
     def symptom(self) -> str:
@@ -87,8 +125,18 @@ class Finding:
         return f"with {', '.join(self.traits)}" if self.traits else ""
 
     @property
+    def _details(self) -> str:
+        details = [self.kernel, "slightly off" if self.is_slight and not self.shader else ""]
+        return f"({', '.join(filter(None, details))})" if any(details) else ""
+
+    @property
     def cause(self) -> str:
         """Findings that agree in this are taken to have one cause."""
+        return f"{self.broad_cause} {self._details}".rstrip()
+
+    @property
+    def broad_cause(self) -> str:
+        """The cause without the kernel or the size of the error."""
         # Whether a node needs a copy or a prepack depends on its layout, so those come last.
         files = [word for word in self.shader.split() if word.endswith(".comp")]
         main = [x for x in files if x not in ("copy.comp", "conv_prepack.comp")] or files
@@ -97,7 +145,9 @@ class Finding:
     def __str__(self) -> str:
         shader = self.shader and f"in {self.shader}"
         where = " ".join(
-            filter(None, (self.op, self.origin or self.value, shader, self._with_traits))
+            filter(
+                None, (self.op, self.origin or self.value, shader, self._with_traits, self._details)
+            )
         )
         lines = [f"{self.kind}: {where}" if where else self.kind, self.message]
         places = {
@@ -115,7 +165,12 @@ class Finding:
         return "\n  ".join([*lines, self.remark] if self.remark else lines)
 
     def plain(self) -> dict[str, Any]:
-        return asdict(self) | {"kind": str(self.kind), "cause": self.cause}
+        return asdict(self) | {
+            "kind": str(self.kind),
+            "data": str(self.data),
+            "cause": self.cause,
+            "rank": str(self.rank),
+        }
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Finding":
@@ -135,5 +190,10 @@ def place_of(position: tuple[int, ...]) -> dict[str, Any]:
 class FoundError(Exception):
     """Ends the judging of a case at its first fault. `error_map` shows where a tensor is wrong."""
 
-    def __init__(self, finding: Finding, error_map: Callable[[], ErrorMap] | None = None) -> None:
-        self.finding, self.error_map = finding, error_map
+    def __init__(
+        self,
+        finding: Finding,
+        error_map: Callable[[], ErrorMap] | None = None,
+        compared: tuple[Array, Estimate] | None = None,
+    ) -> None:
+        self.finding, self.error_map, self.compared = finding, error_map, compared

@@ -7,10 +7,13 @@ import numpy as np
 
 from texeltwin.reference.dtypes import Array, dtype_of
 from texeltwin.reference.estimate import FORMATS, TINY, ULP, Estimate, finite_size
+from texeltwin.reference.graph import Graph
 from texeltwin.reference.op import distance
 
 # A bound is weak if it is wider than this share of its element's scale.
 WEAK = 0.01
+# From this size on, a result is simply wrong, and how far off it is depends only on the data.
+ARBITRARY = 2.0**-4
 # What flushing subnormal terms can add to a sum whose terms are all zero.
 _NEGLIGIBLE = 2**24 * TINY
 
@@ -84,3 +87,21 @@ def share_used(got: Array, expected: Estimate) -> float:
         shares = (distance(got, value) - least) / (expected.error - least)
         by_design = (got == 0) | (np.abs(value) < np.maximum(tiny, 2 * expected.error))
     return float(np.fmax.reduce(shares, None, initial=0.0, where=~by_design | (shares > 1)))
+
+
+def error_size(got: Array, expected: Estimate, graph: Graph) -> float:
+    """The largest error of a wrong element, as a share of its scale.
+
+    A scale is at least 1 over the terms of the graph's longest sum. So 6e-8 for a sigmoid of 1e-12
+    is a small error, and yet zeros for a long softmax are not.
+    """
+    terms = max((x.terms(graph.bounds) for x in graph.tensor_nodes), default=1)
+    wrong, scale = ~expected.accepts(got), np.maximum(scale_of(expected.value), 1 / terms)
+    with np.errstate(all="ignore"):
+        return float((distance(got, expected.value) / scale).max(initial=0, where=wrong))
+
+
+def slight_error(graph: Graph) -> float:
+    """The size up to which an error is slight: one of precision, and not of logic."""
+    has_fp16 = any(getattr(x, "dtype", None) == "float16" for x in graph.bounds.values())
+    return 2.0**-6 if has_fp16 else 2.0**-10

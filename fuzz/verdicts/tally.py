@@ -58,6 +58,8 @@ class Tally:
     declined: Counter[str] = field(default_factory=Counter)
     # Faults of the device that the backend worked around, each with its number of graphs.
     device_faults: Counter[str] = field(default_factory=Counter)
+    # Graphs that were drawn and left out, since they were likely to fail for a cause already found.
+    avoided: int = 0
     # Graphs with layouts that a black box claimed to follow, and did not show.
     unseen_layouts: int = 0
     # Runs on data that has no true result, such as an index out of range.

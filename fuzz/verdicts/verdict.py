@@ -59,6 +59,11 @@ class Failure(NamedTuple):
     # How the backend stored the tensors that were observed before the fault.
     placements: Mapping[str, Placement] = {}
 
+    def noted(self, **more: Any) -> Case:
+        """The case to save, with a note of what was found."""
+        size = {} if self.finding.error is None else {"error": str(self.finding.error)}
+        return replace(self.case, note={"found": str(self.finding), **size, **more})
+
     def with_finding(self, **changes: Any) -> "Failure":
         return self._replace(finding=replace(self.finding, **changes))
 

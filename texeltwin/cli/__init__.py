@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from texeltwin.cli import check, devices, fuzz, layout, merge, ops, profile, replay, source
+from texeltwin.cli import accept, check, devices, fuzz, layout, merge, ops, profile, replay, source
 from texeltwin.reports.output import Status
 from texeltwin.reports.terminal import escape_output
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 for command in (
     fuzz.fuzz,
     replay.replay,
+    accept.accept,
     merge.merge,
     check.check,
     profile.profile,

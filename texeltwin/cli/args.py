@@ -29,6 +29,24 @@ Validate = Annotated[
         "--validate/--no-validate", help="Turn the validation layer's messages into findings."
     ),
 ]
+Runner = Annotated[
+    str | None,
+    typer.Option(
+        metavar="COMMAND",
+        help="Run ExecuTorch through this command, such as ./executor_runner, "
+        "'ssh HOST ./executor_runner' or 'adb shell /data/local/tmp/executor_runner'.",
+    ),
+]
+Library = Annotated[
+    list[Path] | None,
+    typer.Option(
+        exists=True, dir_okay=False, help="Load this separately built delegate. It can be repeated."
+    ),
+]
+Arithmetic = Annotated[
+    str | None,
+    typer.Option(help="Judge by a looser arithmetic, such as sums=fp16,tf32,winograd,gelu=1e-3."),
+]
 Timeout = Annotated[
     float,
     typer.Option(

@@ -21,6 +21,9 @@ def fuzz(
     sizes: Annotated[
         str, typer.Option(help="Which tier of cases to draw: small, large or all.")
     ] = Settings.sizes,
+    data: Annotated[
+        str, typer.Option(help="all, or ordinary: no NaN, infinity or extreme magnitude.")
+    ] = Settings.data,
     workers: Annotated[
         str | None,
         typer.Option(
@@ -45,6 +48,9 @@ def fuzz(
     device: args.Device = None,
     shaders: args.Shaders = None,
     validate: args.Validate = False,
+    runner: args.Runner = None,
+    library: args.Library = None,
+    arithmetic: args.Arithmetic = None,
     out: args.Out = Settings.out,
     shrink_seconds: Annotated[
         float, typer.Option(min=0, help="The most to spend on shrinking each finding.")

@@ -14,9 +14,10 @@ import typer
 
 from texeltwin.formats.case import SUFFIX
 from texeltwin.fuzz.gate.pyproject import find_settings
-from texeltwin.fuzz.generate.tiers import SIZES
+from texeltwin.fuzz.generate.tiers import DATA, SIZES
 from texeltwin.fuzz.settings import Settings
 from texeltwin.reference import Graph, Options
+from texeltwin.reference.dtypes import Array
 from texeltwin.reference.errors import Error, require
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES
 from texeltwin.reference.ops import OPS
@@ -47,6 +48,7 @@ def typed_settings(context: typer.Context) -> Settings:
     sources = {name: context.get_parameter_source(name) for name in vars(Settings())}
     typed = {k: context.params[k] for k, x in sources.items() if x and x.name == "COMMANDLINE"}
     typed |= {name: Path(typed[name]) for name in typed.keys() & {"shaders", "out"}}
+    typed |= {"library": tuple(map(Path, typed["library"]))} if "library" in typed else {}
     if "seconds" in typed or "examples" in typed:  # Either replaces both of the project's.
         typed = {"seconds": None, "examples": None} | typed
     project = find_settings()
@@ -96,6 +98,7 @@ def for_campaign(settings: Settings, ops: str | None, shard: str | None) -> Sett
         seconds=_DEFAULT_SECONDS if seconds is None and examples is None else seconds,
         ops=parse_ops(",".join(names)) if names else tuple(OPS),
         sizes=sizes,
+        data=one_of(DATA, settings.data, "--data"),
         shard=settings.shard if shard is None else _parse_shard(shard, settings),
     )
 
@@ -149,6 +152,13 @@ def open_model(
     for warning in caught:
         print(f"warning: {warning.message}", file=sys.stderr)
     return graph, load_inputs(inputs, graph.inputs) if inputs else []
+
+
+def open_expected(path: Path, graph: Graph) -> Graph | list[list[Array]]:
+    from texeltwin.formats.arrays import load_outputs
+    from texeltwin.formats.load import load
+
+    return load(path) if path.suffix.lower() == ".pt2" else load_outputs(path, graph)
 
 
 def one_of(choices: Sequence[str], text: str, option: str) -> str:

@@ -22,6 +22,9 @@ def replay(
     device: args.Device = None,
     shaders: args.Shaders = None,
     validate: args.Validate = False,
+    runner: args.Runner = None,
+    library: args.Library = None,
+    arithmetic: args.Arithmetic = None,
     timeout: args.Timeout = Settings.timeout,
     json: args.Json = None,
     junit: args.Junit = None,
@@ -43,9 +46,8 @@ def replay(
         with ChildProcess(settings.target, settings.timeout) as child:
             devices.append(child.info.description)
             print(f"Replaying on {child.info.description}", flush=True)
-            gate = Gate(child, settings)
-            for file in files:
-                outcomes.append(outcome := gate.replay(file))
+            for file, outcome in zip(files, Gate(child, settings).replay_all(files)):
+                outcomes.append(outcome)
                 is_good = outcome.grade in (Grade.PASSED, Grade.KNOWN)
                 line = f"{outcome.grade if is_good else outcome.grade.upper()} {one_line(file)}"
                 if outcome.tally.weak or outcome.tally.unjudged:

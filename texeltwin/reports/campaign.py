@@ -1,5 +1,6 @@
 """How a campaign ends, whether it ran here or was merged: its summary, files and exit status."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.gate.replay import Grade, Outcome
 from texeltwin.fuzz.generate.plan import combinations
 from texeltwin.reference.files import write_atomically
+from texeltwin.reports.bug_report import write_bug_reports
 from texeltwin.reports.finding import FindingView, campaign_view
 from texeltwin.reports.output import Status, write_json
 from texeltwin.reports.summary import Summary
@@ -44,6 +46,10 @@ def _facts(results: Results) -> list[str]:
         facts.append(f"{tally.unsupported} more graphs were declined")
         reasons = tally.declined.most_common(_MAX_REASONS)
         facts += [f"  {count} of them: {reason}" for reason, count in reasons]
+    if tally.avoided:
+        facts.append(
+            f"{tally.avoided} more were left out, as likely to fail for a cause already found"
+        )
     facts.append(tally.summary)
     if tally.coverage.shaders:
         reached = total - len(results.unreached())
@@ -56,6 +62,9 @@ def _facts(results: Results) -> list[str]:
     facts += tally.device_notes
     if results.lost:
         facts.append(f"workers were lost on {', '.join(results.lost)}")
+    ranks = Counter(x.finding.rank for x in results.findings.values())
+    if len(results.findings) > 1:
+        facts.append(", ".join(f"{count} {rank}" for rank, count in ranks.items()))
     last = [f"{len(results.findings)} findings"]
     last += [f"{len(results.known)} known"] if results.known else []
     last += ["interrupted"] if results.interrupted else []
@@ -74,6 +83,7 @@ def conclude(
     outcomes = [Outcome(x.finding.cause, Grade.FAILED, x.text()) for x in views]
     for outcome in outcomes:
         print(f"\n{outcome.detail}")
+    write_bug_reports(views, results.devices)
     for cause, count in results.known.items():
         print(f"\nknown: {cause}, seen {count} times\n  {results.reasons[cause]}")
         outcomes.append(Outcome(cause, Grade.KNOWN, results.reasons[cause]))

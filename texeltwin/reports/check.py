@@ -31,7 +31,8 @@ def print_tables(report: Report, count: int) -> None:
         )
         for row in report.worst_rows(count)
     ]
-    _print_worst("Nodes against the reference", _NODES, nodes, report.rows)
+    if nodes:
+        _print_worst("Nodes against the reference", _NODES, nodes, report.rows)
     drift = [
         (x.mark, x.origin or x.value, x.op, f"{x.peak:.4g}", f"{x.error:.3%}", x.overflows or "")
         for x in report.worst_drift(count)

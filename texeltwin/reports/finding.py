@@ -1,15 +1,18 @@
 """What reports show of a finding. The text, the JSON and the HTML are all made from this view."""
 
+import functools
 import shlex
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from texeltwin.backends.registry import Target
 from texeltwin.formats.case import Case, load_case
 from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.checks.mismatch import data_lines
+from texeltwin.fuzz.checks.model.report import Report
 from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.gate.pyproject import replay_command
 from texeltwin.fuzz.judge import judge
@@ -17,6 +20,7 @@ from texeltwin.fuzz.verdicts.error_map import ErrorMap
 from texeltwin.fuzz.verdicts.finding import Finding, FoundError, Kind
 from texeltwin.reference.errors import Error
 from texeltwin.reference.protocol import Backend
+from texeltwin.reports.pytorch import pytorch_lines
 
 MAX_MAPS = 20
 MAX_LINES = 40
@@ -26,7 +30,10 @@ MAX_LINES = 40
 class FindingView:
     finding: Finding
     case: Case | None = None
+    path: Path | None = None
     replay: str = ""
+    # The backend's own files that show it, the main one first, or None if it makes none.
+    files: list[Path] | None = None
     notes: list[str] = field(default_factory=list)
     # What the JSON has beside the finding's own fields.
     facts: dict[str, Any] = field(default_factory=dict)
@@ -35,12 +42,49 @@ class FindingView:
     mapped_on: str = ""
 
     def text(self) -> str:
-        graph = [textwrap.indent(str(self.case.graph), "  ")] if self.case else []
-        details = "\n".join([*graph, *self.notes, self.replay])
+        lines = (
+            [x for x, _ in self.graph_lines()] + self.data_lines()[:MAX_LINES] if self.case else []
+        )
+        details = "\n".join(
+            [*(f"  {x}" for x in lines), *self.notes, *self.pointers(), self.replay]
+        )
         return f"{self.finding}\n{textwrap.indent(details, '  ')}"
 
+    def pointers(self) -> list[str]:
+        """Where its bug report is."""
+        lines = (
+            [f"to paste, with plain PyTorch: {self.markdown_path}"] if self.markdown_path else []
+        )
+        if self.files == []:
+            return [*lines, "no bug report: the backend could not confirm the finding"]
+        return [*lines, f"bug report: {self.script_command(Path)}"] if self.files else lines
+
+    def script_command(self, shown: Callable[[Path], object]) -> str:
+        assert self.files
+        main, *rest = self.files
+        script = next((["python", str(shown(x))] for x in rest if x.suffix == ".py"), [])
+        return shlex.join([*script, str(shown(main))])
+
+    @property
+    def markdown_path(self) -> Path | None:
+        return self.path.with_suffix(".md") if self.path and self.case else None
+
+    @functools.cached_property
+    def pytorch(self) -> str:
+        if not (self.case and self.path):
+            return ""
+        step = len(self.case.steps) if self.finding.is_fatal else self.finding.step
+        return pytorch_lines(self.case, self.path, step)
+
     def plain(self) -> dict[str, Any]:
-        return {**self.finding.plain(), **self.facts, "replay": self.replay}
+        return {
+            **self.finding.plain(),
+            **self.facts,
+            "replay": self.replay,
+            "report": str(self.files[0]) if self.files else None,
+            "markdown": self.markdown_path and str(self.markdown_path),
+            "pytorch": self.pytorch,
+        }
 
     def graph_lines(self) -> list[tuple[str, bool]]:
         """The graph's lines, each with whether it is to blame. A long one is cut around those."""
@@ -63,15 +107,15 @@ class FindingView:
 
 
 def campaign_view(results: Results, cause: str) -> FindingView:
-    saved, count = results.findings[cause], results.occurrences[cause]
-    view = FindingView(saved.finding, replay=replay_command(saved.path, results.settings.target))
-    seen = f"seen {count} times, first after {saved.seconds:.1f} s"
+    saved, others, count = results.findings[cause], results.others[cause], results.seen(cause)
+    replay = replay_command(saved.path, results.settings.target)
+    view = FindingView(saved.finding, None, saved.path, replay, results.reports.get(saved.path))
+    seconds = min(x.seconds for x in (saved, *others))
+    seen = f"{saved.finding.rank}, seen {count} times, first after {seconds:.1f} s"
     view.notes = [f"cause: {cause}", f"{seen}, but did not repeat" if saved.intermittent else seen]
-    if files := results.reports.get(cause):
-        script = next((["python", str(x)] for x in files[1:] if x.suffix == ".py"), [])
-        view.notes.append(f"bug report: {shlex.join([*script, str(files[0])])}")
-    elif cause in results.reports:
-        view.notes.append("no bug report: the backend could not confirm the finding")
+    for other in others:
+        own = "" if other.finding.cause == cause else f" ({other.finding.cause})"
+        view.notes.append(f"another case: {other.path}{own}")
     try:
         view.case = load_case(saved.path)
     except (Error, OSError) as error:
@@ -80,11 +124,20 @@ def campaign_view(results: Results, cause: str) -> FindingView:
         "occurrences": count,
         "intermittent": saved.intermittent,
         "nodes": saved.size[0],
-        "seconds": saved.seconds,
+        "seconds": seconds,
         "case": str(saved.path),
-        "report": str(files[0]) if files else None,
+        "other_cases": {str(x.path): x.finding.cause for x in others},
     }
     return view
+
+
+def check_views(report: Report, target: Target) -> list[FindingView]:
+    """Only the first finding can have a case. The others are faults of the model itself."""
+    views = [FindingView(finding) for finding in report.findings]
+    if report.case:
+        replay = replay_command(report.path, target) if report.path else ""
+        views[0] = FindingView(report.findings[0], report.case, report.path, replay, report.files)
+    return views
 
 
 def _error_map(case: Case, backend: Backend) -> ErrorMap | str:

@@ -55,18 +55,19 @@ class Line:
 class Progress(Line):
     """A campaign's live line, with a lasting line above it for each device, cause and loss."""
 
-    _devices = _findings = _lost = 0
+    _devices = _saved = _lost = 0
 
     def __call__(self, results: "Results") -> None:
         clock, say = f"{results.seconds:5.1f} s ", self.say
         for device in results.devices[self._devices :]:
             say(f"Fuzzing {device} with seed {results.settings.seed}")
-        for cause in list(results.findings)[self._findings :]:
+        for cause in (cause for cause, slot in list(results.saved)[self._saved :] if not slot):
             say(f"{clock} found {cause}")
         for gateway in results.lost[self._lost :]:
             say(f"{clock} lost the worker on {gateway}")
-        self._devices, self._findings = len(results.devices), len(results.findings)
+        self._devices, self._saved = len(results.devices), len(results.saved)
         self._lost = len(results.lost)
         self.show(
-            f"{clock} {results.tally.graphs} graphs, {self._findings} findings", results.seconds
+            f"{clock} {results.tally.graphs} graphs, {len(results.findings)} findings",
+            results.seconds,
         )

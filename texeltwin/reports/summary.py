@@ -21,7 +21,7 @@ _ELEMENTS = {
 }
 
 
-def _text(text: str) -> str:
+def markdown_text(text: str) -> str:
     """The text as one line of Markdown, with its special characters escaped."""
     return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", " ".join(text.split()))
 
@@ -98,13 +98,13 @@ class Summary:
         facts = [*(f"On {device}" for device in self.devices), *self.facts]
         parts = [
             f"## texeltwin {self.command}: {'failed' if bad else 'passed'}",
-            "\n".join(f"- {_text(fact)}" for fact in facts),
+            "\n".join(f"- {markdown_text(fact)}" for fact in facts),
         ]
         for x in bad:
-            parts += [f"### {x.grade.capitalize()}: {_text(x.name)}"]
+            parts += [f"### {x.grade.capitalize()}: {markdown_text(x.name)}"]
             parts += [textwrap.indent(printable(x.detail), "    ")]
         if known := [x for x in self.outcomes if x.grade == Grade.KNOWN]:
-            rows = (f"| {_text(x.name)} | {_text(x.detail)} |" for x in known)
+            rows = (f"| {markdown_text(x.name)} | {markdown_text(x.detail)} |" for x in known)
             parts += ["\n".join(["| Known failure | Reason |", "|---|---|", *rows])]
         return "\n\n".join(parts) + "\n"
 

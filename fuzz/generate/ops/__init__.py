@@ -1,16 +1,5 @@
-"""Importing this package fills the registry of generators, one module per family of ops."""
+"""Importing this package registers the generators, one module per family of ops."""
 
-from texeltwin.fuzz.generate.ops import (  # noqa: F401
-    attention,
-    convolution,
-    creation,
-    elementwise,
-    indexing,
-    matrix,
-    movement,
-    normalization,
-    pooling,
-    quantized,
-    reduction,
-    sampling,
-)
+from texeltwin.reference.op import import_families
+
+import_families(__name__, __path__)

@@ -1,7 +1,8 @@
 from typing import NamedTuple
 
-from texeltwin.fuzz.generate.draft import MODERATE, Draft, Value, generates
+from texeltwin.fuzz.generate.draft import MODERATE, Draft, Value, classifies, generates
 from texeltwin.fuzz.generate.ops.matrix import sliced_or_padded, suits_wide_loads, with_fusable_ops
+from texeltwin.reference.graph import Graph, Node
 from texeltwin.reference.ops.convolution import span
 
 _METHODS = (
@@ -86,3 +87,14 @@ def convolution(draft: Draft, op: str, dtype: str) -> Value:
     if wide:
         draft.in_buffer(result, 2)
     return with_fusable_ops(draft, result, normalizable=True)
+
+
+@classifies("convolution")
+def kernel_class(node: Node, graph: Graph) -> str:
+    _, inputs, *kernel = graph.bounds[str(node.inputs[1])].shape
+    method = "pointwise" if set(kernel) == {1} else "sliding"
+    if node.attrs["transposed"]:
+        method = "transposed"
+    elif inputs == 1 and graph.bounds[node.output].shape[1] == node.attrs["groups"] > 1:
+        method = "depthwise"
+    return f"{len(kernel)}-D {method}"

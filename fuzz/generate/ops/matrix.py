@@ -1,10 +1,11 @@
 import math
 from collections.abc import Callable, Sequence
 
-from texeltwin.fuzz.generate.draft import MODERATE, Draft, Size, Value, generates
+from texeltwin.fuzz.generate.draft import MODERATE, Draft, Size, Value, classifies, generates
 from texeltwin.fuzz.generate.ops.normalization import add_batch_norm
 from texeltwin.fuzz.generate.ops.quantized import quantized_matrix
 from texeltwin.reference.dtypes import FLOATS
+from texeltwin.reference.graph import Graph, Node
 from texeltwin.reference.layout import MAX_RANK
 from texeltwin.reference.ops.elementwise import ACTIVATIONS, ARITIES
 
@@ -111,3 +112,8 @@ def matmul(draft: Draft, op: str, dtype: str) -> Value:
             bias = draft.node("mul", bias, draft.pick((0.5, -2.0, 0.3)))  # addmm's beta.
     alpha = draft.pick((1, 1, 1, 1, 0.5, -2.0, 0.3)) if dtype in FLOATS else 1
     return with_fusable_ops(draft, draft.tuned(op, x, other, bias, alpha=alpha))
+
+
+@classifies("matmul")
+def kernel_class(node: Node, graph: Graph) -> str:
+    return "constant weight" if node.inputs[1] in graph.constants else ""

@@ -1,5 +1,6 @@
-from texeltwin.fuzz.generate.draft import Draft, Value, generates
+from texeltwin.fuzz.generate.draft import Draft, Value, classifies, generates
 from texeltwin.fuzz.generate.ops.movement import HAS_DIMS, any_dim, some_dims
+from texeltwin.reference.graph import Graph, Node
 
 
 def offset_data(draft: Draft, centres: bool) -> str | None:
@@ -24,3 +25,13 @@ def arg_extreme(draft: Draft, op: str, dtype: str) -> Value:
 def along_one_dim(draft: Draft, op: str, dtype: str) -> Value:
     x = draft.tensor(dtype, HAS_DIMS)
     return draft.tuned(op, x, dim=any_dim(draft, x))
+
+
+@classifies(
+    "sum", "mean", "amax", "amin", "var", "argmax", "argmin", "cumsum", "softmax", "log_softmax"
+)
+def kernel_class(node: Node, graph: Graph) -> str:
+    dims = node.attrs["dims"] if "dims" in node.attrs else [node.attrs["dim"]]
+    if len(dims) > 1:
+        return "several dims"
+    return "" if {*dims} <= {len(graph.bounds[node.needs[0]].shape) - 1} else "not the last dim"

@@ -8,12 +8,11 @@ import jinja2
 from texeltwin.backends.registry import Target
 from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.checks.model.report import Report
-from texeltwin.fuzz.gate.pyproject import replay_command
 from texeltwin.fuzz.printable import printable
 from texeltwin.fuzz.verdicts import error_map
 from texeltwin.reference.dtypes import DTYPES
 from texeltwin.reference.layout import PACKED_DIMS, STORAGES
-from texeltwin.reports.finding import MAX_LINES, FindingView, add_error_maps, campaign_view
+from texeltwin.reports.finding import MAX_LINES, add_error_maps, campaign_view, check_views
 from texeltwin.reports.html.coverage import op_rows
 from texeltwin.reports.html.drawing import draw
 
@@ -58,10 +57,7 @@ def campaign_page(results: Results) -> str:
 
 def check_page(report: Report, model: str, target: Target, timeout: float) -> str:
     """A check's page. It runs the failing case again, for its error map."""
-    entries = [FindingView(finding) for finding in report.findings]
-    if report.case:  # That of the first finding. The others are what fp16 does to the model.
-        entries[0].case = report.case
-        entries[0].replay = replay_command(report.path, target) if report.path else ""
+    entries = check_views(report, target)
     add_error_maps(entries, target, timeout)
     return _render(
         "check.html",
