@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# PyTorch is pinned for development only. The package itself takes 2.11 or later.
-TORCH := torch==2.13.0
+# PyTorch is pinned for development only. The package itself takes 2.16 or later.
+TORCH := torch==2.16.0
 OLDEST ?= build/oldest
 
 .PHONY: fuzz gate swiftshader drivers test test-oldest lint driver layers
@@ -42,7 +42,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "texeltwin needs Python 3.11 or later: name one, as in make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15) and "texeltwin needs Python 3.15 or later: name one, as in make PYTHON=python3.15")'
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/install "Python's venv module" python3-venv
 	$(PYTHON) -m venv .venv
 

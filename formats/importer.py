@@ -32,7 +32,7 @@ UNKNOWN = -1
 REPLACED = {"float64": "float64", "bfloat16": "uint16"}
 
 
-def pick(items: Sequence[T], index: int, what: str) -> T:
+def pick[T](items: Sequence[T], index: int, what: str) -> T:
     require(0 <= index < len(items), f"it refers to {what} {index}, but has {len(items)}")
     return items[index]
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +13,8 @@ from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.op import Sharing
 from texeltwin.reference.ops import INTEGER_OPS
 
-T = TypeVar("T")
 # Gives a node's result, from the run's shapes and values.
-Step = Callable[[Node, Metas, "Values[T]"], T]
+type Step[T] = Callable[[Node, Metas, Values[T]], T]
 Estimates = dict[str, Estimate]
 # A run's outputs, and the state that follows it.
 Expected = tuple[list[Estimate], Estimates]
@@ -26,7 +25,7 @@ def literal(number: Scalar, dtype: str) -> Array:
     return narrow(np.asarray(number), "float32" if dtype in FLOATS else dtype)
 
 
-def _operands(
+def _operands[T](
     node: Node, metas: Metas, values: Mapping[str, T], wrap: Callable[[Array], T]
 ) -> list[T | None]:
     def operand(x: Any) -> T | None:
@@ -69,7 +68,7 @@ def sharing(
         return rule(result, *operands, **node.attrs_in(metas)) if rule else None
 
 
-class Values(dict[str, T]):
+class Values[T](dict[str, T]):
     """The values of one run. Inputs and constants are wrapped only when a node reads them.
 
     A state that is not in `state` has its start value.
@@ -91,7 +90,7 @@ class Values(dict[str, T]):
         return value
 
 
-def trace(graph: Graph, metas: Metas, values: Values[T], step: Step[T]) -> Iterator[Node]:
+def trace[T](graph: Graph, metas: Metas, values: Values[T], step: Step[T]) -> Iterator[Node]:
     """Apply `step` to each node, and yield it before the values that die there are dropped."""
     for node, dying in zip(graph.nodes, graph.last_uses):
         if node.op not in INTEGER_OPS:
@@ -101,7 +100,7 @@ def trace(graph: Graph, metas: Metas, values: Values[T], step: Step[T]) -> Itera
             values.pop(name, None)
 
 
-def walk(
+def walk[T](
     graph: Graph, metas: Metas, values: Values[T], step: Step[T]
 ) -> tuple[list[T], dict[str, T]]:
     """Apply `step` to every node. Gives the outputs and the next state."""

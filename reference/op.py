@@ -5,15 +5,13 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from texeltwin.reference.dtypes import Array, Shape
 from texeltwin.reference.errors import Error
 from texeltwin.reference.estimate import Estimate, stored
-
-T = TypeVar("T")
 
 
 class Meta(NamedTuple):
@@ -101,7 +99,7 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
-def registered(table: dict[str, T], ops: Sequence[str]) -> Callable[[T], T]:
+def registered[T](table: dict[str, T], ops: Sequence[str]) -> Callable[[T], T]:
     """A decorator that registers a function in a table, under each of these ops."""
 
     def register(function: T) -> T:

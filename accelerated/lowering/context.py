@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from texeltwin.accelerated.kernels.dispatch import Access, Dispatch, words_of
 from texeltwin.accelerated.kernels.tensor import Tensor
@@ -16,7 +16,6 @@ from texeltwin.reference.graph import Graph, Metas, Node, Placement
 from texeltwin.reference.op import Meta
 from texeltwin.reference.protocol import Options
 
-T = TypeVar("T")
 ANYWHERE, ANY_BUFFER = Placement(), Placement("buffer")
 # A generic kernel keeps the loops over lanes that a specialized one unrolls.
 _GENERIC_LOOPS = 10
@@ -144,14 +143,14 @@ class Context:
         self._compiler.keep_alive([tensor.memory], self._time)
         return tensor
 
-    def choose(self, label: str, options: Sequence[T], best: Callable[[], T]) -> T:
+    def choose[T](self, label: str, options: Sequence[T], best: Callable[[], T]) -> T:
         """Pick among ways that are all correct: `best()`, or the option that a test asks for."""
         if self._variant is None:
             return self.remember(label, best)
         self._variant, digit = divmod(self._variant, len(options))
         return options[digit]
 
-    def remember(self, label: str, compute: Callable[[], T]) -> T:
+    def remember[T](self, label: str, compute: Callable[[], T]) -> T:
         """What `compute` gave at the largest shapes, so that the others need no new kernel."""
         key, known = (self._site, label, len(self.dispatches)), self._compiler.choices
         if key not in known:

@@ -5,11 +5,9 @@ so there is no separate resize rule that could go stale.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from texeltwin.accelerated.kernels.tensor import Tensor
-
-F = TypeVar("F", bound=Callable[..., Tensor])
 
 
 class Lowering(NamedTuple):
@@ -27,7 +25,7 @@ class Lowering(NamedTuple):
 LOWERINGS: dict[str, Lowering] = {}
 
 
-def lowers(*ops: str, **facts: bool) -> Callable[[F], F]:
+def lowers[F: Callable[..., Tensor]](*ops: str, **facts: bool) -> Callable[[F], F]:
     """Register a function as the lowering of these ops. `facts` are fields of Lowering."""
 
     def register(lower: F) -> F:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import TypeVar
 
 from texeltwin.accelerated.compiler.schedule import Stage
 from texeltwin.accelerated.vulkan.commands import Commands, Queue, ReadyDispatch, hazards_of
@@ -10,13 +9,14 @@ from texeltwin.accelerated.vulkan.memory import Buffer, Heap, Resource, Use
 from texeltwin.accelerated.vulkan.readback import read_back
 from texeltwin.reference.protocol import Observation
 
-T = TypeVar("T")
 # A large model is observed in parts, so that its intermediates are never all held at once.
 _GROUP_BYTES = 32 << 20
 Runnable = tuple[Stage, Sequence[ReadyDispatch]]
 
 
-def in_groups(items: Sequence[T], nbytes: Callable[[T], int], full: int) -> Iterator[Sequence[T]]:
+def in_groups[T](
+    items: Sequence[T], nbytes: Callable[[T], int], full: int
+) -> Iterator[Sequence[T]]:
     """Consecutive groups, each of which ends once it has `full` bytes."""
     start = total = 0
     for end, item in enumerate(items, 1):

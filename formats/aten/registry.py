@@ -9,15 +9,13 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from texeltwin.formats.builder import Builder, Formula, Operand, Size, Tensor, map_nested
 from texeltwin.formats.spans import marked
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error, UnsupportedError
 
-F = TypeVar("F", bound=Callable[..., Any])
-P = ParamSpec("P")
 Ints = Sequence[int]
 Sizes = Sequence[Size]
 # The annotations of parameters that take integers.
@@ -41,7 +39,9 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def exact(*names: str, takes_formulas: bool = False, **fixed: Any) -> Callable[[F], F]:
+def exact[F: Callable[..., Any]](
+    *names: str, takes_formulas: bool = False, **fixed: Any
+) -> Callable[[F], F]:
     """Register a rule under full op names. A first parameter of type Builder is filled in."""
 
     def register(function: F) -> F:
@@ -51,13 +51,13 @@ def exact(*names: str, takes_formulas: bool = False, **fixed: Any) -> Callable[[
     return register
 
 
-def rule(*names: str, **fixed: Any) -> Callable[[F], F]:
+def rule[F: Callable[..., Any]](*names: str, **fixed: Any) -> Callable[[F], F]:
     """Register a rule for ATen ops: "relu" is short for "aten.relu.default"."""
     full = (f"aten.{name}" if "." in name else f"aten.{name}.default" for name in names)
     return exact(*full, **fixed)
 
 
-def first_result(function: Callable[P, list[Tensor]]) -> Callable[P, Tensor]:
+def first_result[**P](function: Callable[P, list[Tensor]]) -> Callable[P, Tensor]:
     """The rule for an op that takes another's arguments, and gives only its first result."""
 
     @functools.wraps(function)

@@ -161,6 +161,7 @@ _VULKAN_VALUE = Union(
         storage=VULKAN_STORAGE,
         layout=VULKAN_LAYOUT,
         staging_dtype=Number("b", 127, {**VULKAN_DTYPE.names, 127: None}),
+        persistent=BOOL,
     ),
     IntList=_list(I64),
     DoubleList=_list(F64),
@@ -281,6 +282,10 @@ XNN_NODE = Union(
     Sin=_ONE,
     Copy=_ONE,
     Cos=_ONE,
+    ApproxGelu=_ONE,
+    DepthToSpace2d=_node(block=U32),
+    StaticMean=_node(dims=_U32S),
+    StaticMax=_node(dims=_U32S),
 )
 _XNN_TENSOR = Table(
     dtype=XNN_DTYPE, rank=U32, sizes=_U32S, constant=U32, position=U32, flags=U32, id=U32

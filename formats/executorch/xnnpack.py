@@ -82,6 +82,14 @@ def _fully_connected(n: Record) -> Tensor:
     return matrix.linear(n.x, weight.to(n.x.dtype), n.bias and n.bias.to(n.x.dtype))
 
 
+def _depth_to_space(n: Record) -> Tensor:
+    """On NHWC. Unlike in PyTorch's pixel shuffle, the place in the block varies slowest."""
+    batch, height, width, _ = n.x.sizes
+    blocks = movement.reshape(n.x, [batch, height, width, n.block, n.block, -1])
+    rows = movement.permute(blocks, (0, 1, 3, 2, 4, 5))
+    return movement.reshape(rows, [batch, height * n.block, width * n.block, -1])
+
+
 def _slice(n: Record) -> Tensor:
     x: Tensor = n.x
     for dim, (start, size) in enumerate(zip(n.offsets, n.sizes)):
@@ -118,6 +126,12 @@ _NODES: dict[str, Callable[[Record], Any]] = {
     "GlobalAvgPooling2d": lambda n: reduction.mean(
         n.x, [-3, -2], bool(n.flags & schemas.XNN_KEEP_DIMS)
     ),
+    "StaticMean": lambda n: reduction.mean(n.x, n.dims, bool(n.flags & schemas.XNN_KEEP_DIMS)),
+    "StaticMax": lambda n: n.x.op(
+        "amax", dims=n.dims, keepdim=bool(n.flags & schemas.XNN_KEEP_DIMS)
+    ),
+    "ApproxGelu": lambda n: n.x.op("gelu_tanh"),
+    "DepthToSpace2d": _depth_to_space,
     "FullyConnected": _fully_connected,
     "BatchMatrixMultiply": lambda n: matrix.matmul(
         n.x, movement.transpose(n.y, -2, -1) if n.flags & schemas.XNN_TRANSPOSED else n.y

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from texeltwin.backends.registry import Target
 from texeltwin.backends.support import BackendInfo
@@ -31,7 +31,6 @@ from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.fuzz.verdicts.verdict import Verdict
 from texeltwin.reference.errors import DeviceError, Error, OracleError
 
-T = TypeVar("T")
 # A mobile driver can take half a minute over one pipeline, so slow work gets this many timeouts.
 _SLOW_TIMEOUTS = 10
 _JUDGING_SECONDS = 3600.0
@@ -183,7 +182,7 @@ class ChildProcess:
             raise FoundError(answer)
         return answer
 
-    def call(self, function: Callable[..., T], *arguments: object) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: object) -> T:
         """Give `function(*arguments, backend=...)`, or raise FoundError if the child dies in it.
 
         The function is pickled, so the child must be able to import it.

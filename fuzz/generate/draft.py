@@ -8,7 +8,7 @@ is filtered afterwards. Every draw is simplest at 0, which is what Hypothesis sh
 import functools
 import math
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from hypothesis import reject
@@ -21,7 +21,6 @@ from texeltwin.reference.inputs import Dim, Input, IntInput
 from texeltwin.reference.layout import DEFAULT_AXIS_MAP, MAX_RANK
 from texeltwin.reference.op import Meta, registered
 
-T = TypeVar("T")
 # The size of one dim in each scenario. It is largest in the first.
 Size = tuple[int, ...]
 # Makes a tensor's data from a random generator, its shape and the scenario (-1 for a constant).
@@ -137,13 +136,13 @@ class Draft:
     def integer(self, low: int, high: int) -> int:
         return low + self.draw(_integers(0, high - low)) if high > low else low
 
-    def pick(self, options: Sequence[T]) -> T:
+    def pick[T](self, options: Sequence[T]) -> T:
         return options[self.integer(0, len(options) - 1)]
 
     def chance(self, percent: float) -> bool:
         return self.integer(0, 1023) >= 1024 - 10.24 * percent
 
-    def shuffled(self, items: Sequence[T]) -> list[T]:
+    def shuffled[T](self, items: Sequence[T]) -> list[T]:
         left = list(items)
         return [left.pop(self.integer(0, len(left) - 1)) for _ in items]
 

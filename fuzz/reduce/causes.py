@@ -120,7 +120,7 @@ def root_of(finding: Finding) -> Hashable:
         return finding.symptom, FAMILIES.get(finding.op)
     if finding.shader or finding.got is None or finding.expected is None:
         return finding.cause
-    got, expected = _number_kind(finding.got), _number_kind(finding.expected)
+    expected = _number_kind(finding.expected)
     if expected == "NaN" and "NaN" in finding.traits:
         return "NaN is dropped"
     return finding.cause

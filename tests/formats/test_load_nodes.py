@@ -225,6 +225,10 @@ def xnnpack_cases():
         ("FullyConnected", {"x": X, "weight": Y.T, "bias": none, "flags": 1}, X @ Y.T),
         ("BatchMatrixMultiply", {"x": X, "y": X, "flags": 1}, X @ X.mT),
         ("GlobalAvgPooling2d", {"x": image}, IMAGE.mean((2, 3))),
+        ("StaticMean", {"x": IMAGE, "dims": [0, 2], "flags": 0x40}, IMAGE.mean((0, 2), True)),
+        ("StaticMax", {"x": IMAGE, "dims": [1]}, IMAGE.amax(1)),
+        ("ApproxGelu", {"x": X}, F.gelu(X, approximate="tanh")),
+        ("DepthToSpace2d", {"x": image, "block": 2}, nhwc(F.pixel_shuffle(IMAGE, 2))),
         ("StaticReshape", {"x": X, "shape": [0, 6]}, X.view(-1, 6)),
         (
             "ScaledDotProductAttention",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from texeltwin.formats.case import Case
 from texeltwin.fuzz.checks.model.drift import TOLERANCE, Drift
@@ -13,10 +13,8 @@ from texeltwin.fuzz.verdicts.tally import Tally
 from texeltwin.fuzz.verdicts.verdict import NodeResult
 from texeltwin.reference.dtypes import Shape
 
-T = TypeVar("T")
 
-
-def _worst(rows: Collection[T], count: int, key: Callable[[T], Any]) -> list[T]:
+def _worst[T](rows: Collection[T], count: int, key: Callable[[T], Any]) -> list[T]:
     """The `count` worst rows, in their own order. Of equally bad ones, the earlier are kept."""
     ranked = sorted(enumerate(rows), key=lambda x: key(x[1]), reverse=True)
     return [row for _, row in sorted(ranked[:count], key=lambda x: x[0])]
