@@ -3,8 +3,9 @@ BIN := .venv/bin
 # PyTorch is pinned for development only. The package itself takes 2.16 or later.
 TORCH := torch==2.16.0
 OLDEST ?= build/oldest
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: fuzz gate swiftshader drivers test test-oldest lint driver layers
+.PHONY: fuzz gate swiftshader drivers test test-adb test-oldest lint driver layers sshd
 
 # The main job. Pass options as in `make fuzz ARGS="--seconds 10"`.
 fuzz: .venv/.installed driver
@@ -28,11 +29,19 @@ $(SWIFTSHADER):
 drivers: .venv/.installed
 	$(BIN)/python -m benchmarks.drivers $(ARGS)
 
-test: .venv/.dev driver layers
+test: .venv/.dev driver layers sshd
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# The tests of runners again, through adb and Android's own daemon.
+test-adb: .venv/.dev build/adbd
+	@{ command -v adb && command -v ip; } >/dev/null || scripts/install adb adb iproute2
+	scripts/with-adbd build/adbd $(BIN)/pytest tests/backends/test_runner.py --adb $(ARGS)
+
+build/adbd:
+	scripts/unpack bookworm $$(dpkg --print-architecture) $@ adbd
+
 # The tests again, with each dependency at the lowest version that pyproject.toml allows.
-test-oldest: $(OLDEST)/.installed driver layers
+test-oldest: $(OLDEST)/.installed driver layers sshd
 	$(OLDEST)/bin/pytest -n 2 $(ARGS)
 
 lint: .venv/.dev
@@ -67,3 +76,8 @@ driver: .venv/.installed
 
 layers: driver
 	@$(call probe,validate=True) || scripts/install "the Vulkan validation layers" vulkan-validationlayers
+
+# The tests start their own server on loopback. The marker keeps the package from starting one.
+sshd:
+	@test -x /usr/sbin/sshd || { $(SUDO) install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run \
+	  && scripts/install "an ssh server" openssh-client openssh-server; }

@@ -62,6 +62,11 @@ class Arithmetic:
         words += [f"{op}={x:g}" for op, x in self.relative.items()]
         return ",".join(words + [f"absolute:{op}={x:g}" for op, x in self.absolute.items()])
 
+    def accumulator(self, dtype: str) -> str:
+        """The dtype in which the sums of such tensors are kept."""
+        is_narrow = self.sums == "fp16" or (self.sums, dtype) == ("storage", "float16")
+        return "float16" if is_narrow else "float32"
+
     def loosens(self, op: str) -> bool:
         """Whether the op's results may be off in ways other than the rounding of their sums."""
         is_product = op in OPS and OPS[op].is_product
@@ -76,9 +81,8 @@ class Arithmetic:
         if self.sums == "fp32" and not self.loosens(node.op):
             return estimate(node, metas, values)
         dtype = node.working_dtype(metas)
-        is_narrow = self.sums == "fp16" or (self.sums, dtype) == ("storage", "float16")
         tf32 = self.tf32 and dtype == "float32"
-        token = ROUNDING.set(Rounding("float16" if is_narrow else "float32", tf32, self.winograd))
+        token = ROUNDING.set(Rounding(self.accumulator(dtype), tf32, self.winograd))
         try:
             result = estimate(node, metas, values)
         finally:

@@ -18,6 +18,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--adb", action="store_true", help="Reach runners over adb, and not ssh.")
+
+
 @pytest.fixture(scope="session")
 def vulkan():
     """The Vulkan backend under the validation layer, whose every message raises."""

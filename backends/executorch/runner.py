@@ -117,13 +117,13 @@ class RunnerMethod:
         """All the runs in one process. Its first output shows that it has read a run's inputs."""
         paths = [f"$out.in{i}" for i in range(len(self._inputs))]
         first = f'"$out-{[x.kind for x in self._outputs].index("Tensor")}.bin"'
-        wait = f'; until [ -e {first} ] || [ -e "$out.end" ]; do sleep 0.02; done; rm -f {first}; '
+        wait = f'; until [ -e {first} ] || [ -e "$out-end" ]; do sleep 0.02; done; rm -f {first}; '
         copies = (
             "".join(f'cp "$files/{name}" "{x}"; ' for (name, _), x in zip(run, paths))
             for run in self._runs
         )
         run = f"{self._with_inputs(paths)} --server_mode"
-        end = 'status=$?; rm -f "$out".in*; : >"$out.end"; exit $status'
+        end = 'status=$?; rm -f "$out".in*; : >"$out-end"; exit $status'
         return f"{{ {wait.join(f'{x}echo' for x in copies)}; }} | {{ {run}; {end}; }}"
 
     def job(self, inputs: Sequence[Any]) -> Job:
@@ -153,7 +153,7 @@ class RunnerMethod:
 class Runner:
     def __init__(self, spec: str) -> None:
         start, self.command = parse_command(spec)
-        self._shell, self.name = Shell(start), f"ExecuTorch through `{spec}`"
+        self._shell, self.name = Shell(start), "ExecuTorch through a runner"
         self.timeout, self._slow_timeouts = 30.0, _SLOW_TIMEOUTS
         # By script, which names all of a job's files.
         self._waiting: dict[str, Outcome] = {}

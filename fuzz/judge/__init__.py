@@ -61,8 +61,12 @@ def _run_probe(case: Case, labels: Sequence[str], of: Trial) -> _Failed | None:
 
 def _probe_long_sums(trial: Trial) -> _Failed | None:
     case, verdict, probed = trial.case, trial.comparer.verdict, set[str]()
-    seen = trial.observer.seen if trial.observer else None
-    for piece in file_pieces(case.graph) if case.graph.file else pieces(case, trial.shapes, seen):
+    if case.graph.file:
+        long = file_pieces(case.graph, trial.comparer.arithmetic)
+    else:
+        seen = trial.observer.seen if trial.observer else None
+        long = pieces(case, trial.shapes, seen, trial.comparer.arithmetic)
+    for piece in long:
         with contextlib.suppress(UnsupportedError):  # Its elements then stay weakly judged.
             for probe, labels in probe_cases(piece, case):
                 if failed := _run_probe(probe, labels, trial):

@@ -16,6 +16,7 @@ from texeltwin.formats.case import Case
 from texeltwin.formats.executorch.edit import Cutter
 from texeltwin.fuzz.judge.comparison import LONG
 from texeltwin.fuzz.judge.probe_data import PROBERS, ProbedNode
+from texeltwin.reference.arithmetic import Arithmetic
 from texeltwin.reference.dtypes import FLOATS, Array, narrow
 from texeltwin.reference.errors import LimitError
 from texeltwin.reference.estimate import finite_size
@@ -23,6 +24,9 @@ from texeltwin.reference.graph import Graph, Metas, Node
 from texeltwin.reference.op import Meta
 from texeltwin.reference.protocol import Observation, placements_of
 from texeltwin.reference.rewrite import extracted
+
+# By accumulator: the most terms that a sum may have and not be probed.
+_LONG_IN = {"float32": LONG, "float16": 24}
 
 
 class Piece(NamedTuple):
@@ -47,14 +51,19 @@ def _form(piece: Graph) -> object:
     return repr((nodes, tensors))
 
 
-def _is_long(node: Node, metas: Metas) -> bool:
+def _needs_probes(node: Node, metas: Metas, arithmetic: Arithmetic) -> bool:
     tensors = (metas[x] for x in (*_tensors(node, metas), node.output))
-    is_float = node.working_dtype(metas) in FLOATS
-    return is_float and node.terms(metas) > LONG and all(all(x.shape) for x in tensors)
+    if node.op not in PROBERS or (dtype := node.working_dtype(metas)) not in FLOATS:
+        return False
+    is_long = node.terms(metas) > _LONG_IN[arithmetic.accumulator(dtype)]
+    return is_long and all(all(x.shape) for x in tensors)
 
 
 def pieces(
-    case: Case, runs: Sequence[Metas], seen: Mapping[str, Observation] | None
+    case: Case,
+    runs: Sequence[Metas],
+    seen: Mapping[str, Observation] | None,
+    arithmetic: Arithmetic,
 ) -> list[Piece]:
     """A piece for each length of each long sum. Equal nodes with equal kernels share one.
 
@@ -75,7 +84,7 @@ def pieces(
 
     def add(covers: Sequence[str], kernels: object) -> list[Piece]:
         node, added = nodes[covers[0]], []
-        long = (x for x in reversed(runs) if node.op in PROBERS and _is_long(node, x))
+        long = (x for x in reversed(runs) if _needs_probes(node, x, arithmetic))
         for metas in {node.terms(x): x for x in long}.values():
             names = {*covers, *(x for name in _tensors(node, metas) for x in views(name, metas))}
             own = [nodes[x] for x in sorted(names, key=positions.__getitem__)]
@@ -99,9 +108,9 @@ def pieces(
     return list(found.values())
 
 
-def file_pieces(graph: Graph) -> list[Piece]:
+def file_pieces(graph: Graph, arithmetic: Arithmetic) -> list[Piece]:
     """A piece for each call in the graph's file that has a long sum: that very call, cut out."""
-    long = [x for x in graph.tensor_nodes if x.op in PROBERS and _is_long(x, graph.bounds)]
+    long = [x for x in graph.tensor_nodes if _needs_probes(x, graph.bounds, arithmetic)]
     if not (long and graph.file and graph.file.held):
         return []
     cutter, found = Cutter(graph), dict[object, Piece]()

@@ -11,8 +11,11 @@ import pytest
 import torch
 
 import texeltwin as tt
-from texeltwin.backends.executorch import ExecuTorchBackend, ExecuTorchProgram, exported
+from texeltwin.backends.executorch import open_executorch
 from texeltwin.backends.executorch.bug_report import report_files
+from texeltwin.backends.executorch.exporter import exported
+from texeltwin.backends.executorch.in_process import InProcess
+from texeltwin.backends.executorch.program import Executable
 from texeltwin.backends.torch.module import EagerBackend, GraphModule
 from texeltwin.formats.executorch import schemas
 from texeltwin.formats.executorch.blob import unwrap
@@ -62,16 +65,17 @@ def test_the_module_that_is_exported_computes_the_graph():
 def test_without_the_wheel_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "executorch.runtime", None)
     with pytest.raises(tt.Error, match="pip install executorch"):
-        ExecuTorchBackend("xnnpack", export=False)
+        open_executorch("xnnpack", export=False)
 
 
 def test_a_report_is_made_only_if_eager_pytorch_confirms_it(monkeypatch):
-    files = report_files(one("mul", 2.0), [[X]], "a", b"program")
+    program = Executable(to_pte(one("mul", 2.0), "xnnpack"))
+    files = report_files(one("mul", 2.0), [[X]], "a", program)
     assert list(files) == ["a.pte", "a.npz", "run_finding.py"]
     assert np.load(io.BytesIO(files["a.npz"]))["run0_eager0"].tolist() == [[-2, 4, 6]]
     assert b"import texeltwin" not in files["run_finding.py"]
     monkeypatch.setattr(GraphModule, "forward", lambda self, x: (x,))
-    assert not report_files(one("mul", 2.0), [[X]], "a", b"program")
+    assert not report_files(one("mul", 2.0), [[X]], "a", program)
 
 
 @pytest.mark.parametrize("name", ["xnnpack", "xnnpack+export", "portable"])
@@ -90,7 +94,7 @@ def test_a_build_without_the_vulkan_runtime_says_so():
 
 @pytest.mark.parametrize(("written", "fails"), [("relu", False), ("abs", True)])
 def test_the_runner_tells_a_wrong_program_from_a_right_one(tmp_path, written, fails):
-    program = ExecuTorchBackend("xnnpack", export=False).serialize(one(written))
+    program = Executable(to_pte(one(written), "xnnpack"))
     for name, data in report_files(one("relu"), [[X]], "a", program).items():
         (tmp_path / name).write_bytes(data)
     assert runpy.run_path(tmp_path / "run_finding.py")["main"](tmp_path / "a.pte") == fails
@@ -130,14 +134,12 @@ def test_an_exported_program_is_resized():
     ("part", "error"), [("operators", tt.UnsupportedError), ("delegates", RuntimeError)]
 )
 def test_only_a_missing_kernel_excuses_a_program_that_does_not_load(part, error):
-    from executorch.runtime import Runtime
-
     if part == "operators":
         data = exported(one("mul", 2.0), "portable")[0].replace(b"aten::mul", b"aten::nul")
     else:
         data = to_pte(one("relu"), "xnnpack").replace(b"XN01", b"XN99")
     with pytest.raises(error):
-        ExecuTorchProgram(Runtime.get(), data)
+        InProcess().load(Executable(data))
 
 
 def test_the_witness_judges_only_what_has_a_true_result():

@@ -1,7 +1,9 @@
 """A finding as Markdown, to paste into the issue tracker of the runtime that it is in."""
 
 import re
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from texeltwin.fuzz.printable import printable
 from texeltwin.reference.files import write_atomically
@@ -13,6 +15,15 @@ def _code(text: str, language: str = "") -> str:
     """A fence longer than any run of backticks in the text, which so stays text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _public(replay: str) -> str:
+    """The command without the user's folders and hosts."""
+    program, command, case, *options = shlex.split(replay)
+    for i, option in enumerate(options[:-1]):
+        if option in ("--runner", "--library", "--shaders"):
+            options[i + 1] = option[2:].upper()
+    return shlex.join([program, command, Path(case).name, *options])
 
 
 def _markdown(view: FindingView, devices: Sequence[str]) -> str:
@@ -37,7 +48,7 @@ def _markdown(view: FindingView, devices: Sequence[str]) -> str:
         parts.append(_code(view.script_command(lambda x: x.name), "sh"))
     parts += [
         markdown_text(f"With texeltwin, which found it, and {view.path.name}:"),
-        _code(view.replay, "sh"),
+        _code(_public(view.replay), "sh"),
     ]
     return "\n\n".join(parts) + "\n"
 
