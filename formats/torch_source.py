@@ -168,6 +168,12 @@ def _upsample(call: _Call) -> str:
     return text if is_batch else f"{text}[0]"
 
 
+def _attention(call: _Call) -> str:
+    is_flat = call.is_tensor(call.node.inputs[3]) and len(call.shape(3)) < 2
+    mask = f"torch.atleast_2d({call.x[3]})" if is_flat else call.x[3]
+    return call.of("F.scaled_dot_product_attention", *call.x[:3], mask, scale=call.attrs["scale"])
+
+
 def _leaky_relu(call: _Call) -> str:
     has_slopes = call.is_tensor(call.node.inputs[1])
     return call.format(
@@ -199,7 +205,7 @@ _FORMS: dict[str, str | Callable[[_Call], str]] = {
     **{f"sym_{name}": f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()},
     "adaptive_avg_pool2d": "F.adaptive_avg_pool2d({0}, {size})",
     "arange": "torch.arange({start}, {end}, {step}, dtype={dtype})",
-    "attention": "F.scaled_dot_product_attention({0}, {1}, {2}, {3}, scale={scale})",
+    "attention": _attention,
     "avg_pool2d": _pool("F.avg_pool2d"),
     "batch_norm": "F.batch_norm({0}, {3}, {4}, {1}, {2}, eps={eps})",
     "cast": "{0}.to({dtype})",

@@ -132,7 +132,9 @@ def test_cutting_out_many_long_sums_costs_no_more_for_each():
         weights = {f"w{i}": np.ones((300, 1), np.float32) for i in range(count)}
         inputs, outputs = (Input("x", "float32", (1, 300)),), tuple(x.output for x in nodes)
         graph = Graph(inputs, tuple(nodes), outputs, weights)
-        assert len(pieces(Case(graph, Options(), ()), [graph.bounds], None)) == count
+        assert (
+            len(pieces(Case(graph, Options(), ()), [graph.bounds], None, tt.Arithmetic())) == count
+        )
 
     assert lines_run(work, 800) < GROWTH * lines_run(work, 100)
 

@@ -20,7 +20,7 @@ from texeltwin.reference.dtypes import Shape
 from texeltwin.reference.errors import DataError, DeviceError, Error, LimitError
 
 # How the runtime spells its code for a kernel that its build lacks.
-_OPERATOR_MISSING = "error: 0x:14"
+_OPERATOR_MISSING = "error: 0x14"
 
 
 class _Method:
@@ -36,7 +36,7 @@ class _Method:
         try:
             self._method = self._program.load_method(executable.method)
         except RuntimeError as error:
-            if str(error).endswith(_OPERATOR_MISSING):
+            if _OPERATOR_MISSING in str(error):
                 raise LimitError("this build lacks one of the program's kernels") from None
             raise
 

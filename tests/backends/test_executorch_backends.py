@@ -1,5 +1,6 @@
 """The ExecuTorch backends."""
 
+import contextlib
 import io
 import random
 import runpy
@@ -119,9 +120,12 @@ def test_a_vulkan_program_is_written_as_the_exporter_writes_it(op):
     flags = dict.fromkeys(("resize", "state", "symbols", "empty"), False)
     support = tt.Support([op], ["float32", "int64", "bool"], max_nodes=1, accepts=accepts, **flags)
     drawer, rng = CaseDrawer([op], partial(draw_case, support=support)), random.Random(0)
-    _, case = next(filter(None, (drawer.fresh(rng) for _ in range(20))))
-    written = to_pte(case.graph, "vulkan", as_exporter=True)
-    assert vulkan_calls(written) == vulkan_calls(exported(case.graph, "vulkan")[0])
+    for _, case in filter(None, (drawer.fresh(rng) for _ in range(20))):
+        with contextlib.suppress(tt.LimitError):  # A later partitioner takes fewer reductions.
+            made = vulkan_calls(exported(case.graph, "vulkan")[0])
+            assert vulkan_calls(to_pte(case.graph, "vulkan", as_exporter=True)) == made
+            return
+    pytest.fail("the exporter took none")
 
 
 def test_an_exported_program_is_resized():

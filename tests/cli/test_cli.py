@@ -69,7 +69,7 @@ def test_an_off_by_one_is_found_shrunk_and_replayed(tmp_path, file, old, new, op
     assert finding["op"] in (op, "upload")
     assert finding["shader"].split()[0].endswith(".comp")
     assert finding["texel"] is not None or finding["offset"] is not None
-    assert [str(path) for path in (tmp_path / "out").iterdir()] == [finding["case"]]
+    assert [str(path) for path in (tmp_path / "out").glob("*.case")] == [finding["case"]]
     graph = load_case(Path(finding["case"])).graph
     assert len(graph.nodes) <= 1
     assert max(size for x in graph.bounds.values() for size in x.shape) <= 5

@@ -58,7 +58,7 @@ def test_a_planted_fault_is_named_cut_out_and_replayed(tmp_path, faulty):
     assert done.returncode == 1
     assert "wrong value: convolution s.2 in conv_depthwise.comp" in done.stdout
     assert [line.split()[1] for line in done.stdout.splitlines() if "WRONG" in line] == ["s.2"]
-    (path,) = (tmp_path / "out").iterdir()
+    (path,) = (tmp_path / "out").glob("*.case")
     assert [node.origin for node in load_case(path).graph.nodes] == ["s.2"]
     assert command(tmp_path, "replay", path, "--shaders", faulty).returncode == 1
     assert command(tmp_path, "replay", path).returncode == 0

@@ -105,12 +105,13 @@ def test_a_forked_copy_takes_over_after_a_crash(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENED", str(log := tmp_path / "log"))
     monkeypatch.setattr("texeltwin.fuzz.child_process._CALLS_PER_FORK", 2)
     crash, hang, fine = (tt.Case(chain(x), tt.Options(), ([X],)) for x in ("exp", "log", "neg"))
+    others = {*psutil.Process().children(recursive=True)}  # Other tests' helpers may live on.
     with ChildProcess(Target(f"{__name__}:Fragile"), timeout=2) as worker:
         for _ in range(2):
             assert worker.judge(crash).finding.message.count("Fatal Python error") == 1
             assert [worker.judge(fine).tally.elements for _ in range(3)] == [2] * 3
         assert log.read_text() == "opened"
-        family = psutil.Process().children(recursive=True)
+        family = {*psutil.Process().children(recursive=True)} - others
         assert worker.judge(hang).finding.kind == "hung"
         assert worker.judge(fine).tally.elements == 2
     psutil.wait_procs(family, 5)

@@ -178,7 +178,7 @@ def test_a_damaged_case_gives_a_clear_error():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"texeltwin_case": 2}, "upgrade"),
+        ({"texeltwin_case": 3}, "upgrade"),
         ({"nodes": [{}]}, "damaged"),
         ({"steps": [[]]}, "expected 1 inputs"),
     ],

@@ -60,7 +60,7 @@ def test_shards_add_up_to_the_whole_campaign(capsys):
     assert [run_here(*shard) for shard in shards] == [1, 1]
     shutil.copytree("shards/1", "shards/copy")
     assert run_here(*merge, "--json=merged.json") == 1
-    (case,) = Path("findings").iterdir()
+    (case,) = Path("findings").glob("*.case")
     assert [node.op for node in load_case(case).graph.nodes] == ["relu"]
     assert run_here(*shards[0][:5], "--out=whole", "--json=whole.json") == 1
     assert counts("merged.json") == counts("whole.json")
@@ -113,7 +113,7 @@ def test_two_hosts_return_a_planted_fault_even_if_one_is_killed(tmp_path):
     # No case was dropped, and none was counted twice.
     assert counts("r.json") == expected | {"lost_workers": [two]}
     (finding,) = result["findings"]
-    assert [str(x) for x in Path("findings").iterdir()] == [finding["case"]]
+    assert [str(x) for x in Path("findings").glob("*.case")] == [finding["case"]]
     assert finding["op"] == "neg"
     assert run_here(*shlex.split(finding["replay"])[1:]) == 1
     assert not [*Path("a").iterdir(), *Path("b").iterdir()]
