@@ -18,7 +18,7 @@ from texeltwin.reference.protocol import Arguments, Options
 def _within(value: Any, low: int, high: int) -> Any:
     """Tell the exporter the range of an integer that is read from a tensor."""
     for condition in (value >= low, value <= high):
-        torch._check(condition)  # type: ignore[no-untyped-call]
+        torch._check(condition)
     return value
 
 

@@ -98,7 +98,8 @@ def _run(graph: Json, values: dict[str, Any]) -> list[Any]:
                 operands = read(given[bodies[0] + 1 :])
                 result = _run(body, dict(zip(result_names(body["inputs"]), operands)))
         elif op == "aten._assert_scalar.default":
-            result = torch._check(read(given[0]))  # type: ignore[no-untyped-call]
+            torch._check(read(given[0]))
+            result = []
         else:
             args, kwargs = read(given), {name: read(x) for name, x in keywords.items()}
             if op == "aten.to.device":

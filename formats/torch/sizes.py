@@ -63,6 +63,7 @@ class Sizes:
             return int(expr)
         root, scale, offset = _linear(expr)
         self._env = env = size.node.shape_env
+        assert env
         limits = self._ranges.get(root) or env.var_to_range[root]
         bounded = limits.upper.is_Integer
         high = int(limits.upper) if bounded else (_example(size) - offset) // scale
@@ -122,6 +123,7 @@ class Sizes:
         That is the largest that the program's checks allow, such as `start + length <= 64`.
         """
         root, env = expression(size), size.node.shape_env
+        assert env
         limits = self._ranges.get(root) or env.var_to_range[root]
         low = int(limits.lower) if limits.lower.is_Integer else -(2**63)
         high = int(limits.upper) if limits.upper.is_Integer else 2**63 - 1

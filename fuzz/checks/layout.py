@@ -108,7 +108,7 @@ def _compare(
     message = f"{subject}: {wrong.sum()} of {wrong.size} stored elements differ."
     message += "" if numbers[at] else " The first is padding."
     if len(sources := np.flatnonzero(array == got[at])) == 1:
-        message += f" The first holds element {element(sources[0])}."
+        message += f" The first holds element {element(int(sources[0]))}."
     return Finding(
         Kind.WRONG_LAYOUT,
         message,

@@ -65,7 +65,7 @@ def _probes(*ops: str) -> Callable[[Prober], Prober]:
 
 
 def _signs(rng: Random, shape: Shape) -> Array:
-    return 2 * rng.integers(2, size=shape, dtype=np.int8) - np.float32(1)
+    return np.asarray(2 * rng.integers(2, size=shape, dtype=np.int8) - np.float32(1))
 
 
 def _full_precision(rng: Random, shape: Shape) -> Array:
@@ -79,7 +79,7 @@ def _by_rows(shape: Shape, dims: Sequence[int], make: Callable[[int, int], Array
     order = [*(dim for dim in range(len(shape)) if dim not in dims), *dims]
     length = math.prod(shape[dim] for dim in dims)
     rows = make(math.prod(shape) // length, length)
-    return rows.reshape([shape[dim] for dim in order]).transpose(np.argsort(order))
+    return rows.reshape([shape[dim] for dim in order]).transpose(*np.argsort(order))
 
 
 def _few(rng: Random, shape: Shape, dims: Sequence[int], count: int = _TERMS) -> Array:

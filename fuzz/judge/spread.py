@@ -60,7 +60,7 @@ def _noise(own: Estimate, terms: int, dtype: str, is_loose: bool) -> Array:
         + size * (ulp + ULP * terms**0.5 / 4)
         + size * (size < tiny)
     )
-    return np.where(np.isfinite(own.error), np.minimum(usual, own.error), 0.0)
+    return np.asarray(np.where(np.isfinite(own.error), np.minimum(usual, own.error), 0.0))
 
 
 def _simulated(

@@ -45,7 +45,7 @@ def _arange_bound(result: Array, *, start: float, end: float, step: float, dtype
     whole = start % 1 == 0 and step % 1 == 0 and abs(start) + abs(end) < 2**24
     if whole or dtype not in FLOATS:
         return np.zeros(result.shape)
-    return 3 * ULP * (abs(start) + np.abs(result - start))
+    return np.asarray(3 * ULP * (abs(start) + np.abs(result - start)))
 
 
 declare("arange", NUMBERS, _arange_shape, arange, _arange_bound)

@@ -224,7 +224,9 @@ def div_trunc(a: Array, b: Array) -> Array:
         return exact
     quotient = a / b
     # PyTorch rounds the quotient before it truncates, so 1 / 0.1f is 10.
-    return np.trunc(np.where(np.abs(quotient) < 2**24, quotient.astype(np.float32), quotient))
+    return np.asarray(
+        np.trunc(np.where(np.abs(quotient) < 2**24, quotient.astype(np.float32), quotient))
+    )
 
 
 def _quotient_error(a: Array, b: Array) -> Array:

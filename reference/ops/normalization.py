@@ -77,7 +77,7 @@ def _log_softmax_error(x: Estimate, dim: int) -> Array:
 
 
 def _log_softmax_bound(result: Array, x: Estimate, *, dim: int) -> Array:
-    return _log_softmax_error(x, dim) + 4 * ULP * finite_size(result)
+    return np.asarray(_log_softmax_error(x, dim) + 4 * ULP * finite_size(result))
 
 
 def _log_softmax_sharing(result: Array, x: Estimate, *, dim: int) -> Sharing:

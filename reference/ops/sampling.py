@@ -121,7 +121,7 @@ def _apply_padding(pixel: Array, size: int, padding: str, align_corners: bool) -
 def _cubic(gap: Array) -> Array:
     """The bicubic weight at this distance: Keys' kernel with a = -0.75."""
     near = (1.25 * gap - 2.25) * gap * gap + 1
-    return np.where(gap <= 1, near, ((-0.75 * gap + 3.75) * gap - 6) * gap + 3)
+    return np.asarray(np.where(gap <= 1, near, ((-0.75 * gap + 3.75) * gap - 6) * gap + 3))
 
 
 def _taps(
