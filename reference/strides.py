@@ -1,6 +1,6 @@
 """How an input array lies in the host's memory, which need not be contiguous."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,8 @@ def arranged(x: Array, how: Arrangement | None) -> Array:
         return np.array(x, order="C")
     steps = [2 if dim == how.gap else 1 for dim in range(x.ndim)]
     sizes = [x.shape[dim] * steps[dim] for dim in how.order]
-    memory = np.full(sizes, -1, f"i{x.itemsize}").view(x.dtype).transpose(np.argsort(how.order))
-    result = memory[(*(slice(None, None, step) for step in steps), ...)]
+    memory = np.full(sizes, -1, f"i{x.itemsize}").view(x.dtype).transpose(*np.argsort(how.order))
+    places: list[Any] = [slice(None, None, step) for step in steps]
+    result = memory[*places, ...]
     result[...] = x
     return result

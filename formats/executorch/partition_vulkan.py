@@ -11,7 +11,7 @@ from texeltwin.formats.executorch.flat import Record
 from texeltwin.formats.executorch.vulkan import PREPACK
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.graph import Metas, Node
-from texeltwin.reference.layout import PACKED_DIMS
+from texeltwin.reference.layout import PACKED_DIMS, Layout
 from texeltwin.reference.op import Meta
 
 # Storages with packings, in the exporter's order of preference.
@@ -24,6 +24,8 @@ _CONTIGUOUS = _TEXTURES[:1] + _CONTIGUOUS_BUFFER
 _NUMBERS = (*FLOATS, "int32", "int64")
 _ALL = (*_NUMBERS, "bool")
 _TEXTURE_RANK = 4
+# The largest texture that the exporter uses, in texels along x, y and z.
+_TEXTURE_LIMITS = (16384, 16384, 2048)
 READ_INTEGER = "et_vk.select_as_symint.default"
 
 
@@ -167,6 +169,8 @@ class _Lowering:
         typed = self.read(self.tensors(call.args[features.operand])[0])
         if any(len(self.read(i).sizes) > _TEXTURE_RANK for i in self.tensors(*call.args)):
             tags = _narrowed(tags, _BUFFERS, ()) if features.high_rank else ()
+        stored = [self.read(i) for i in self.tensors(*call.args) if self.read(i).constant < 0]
+        tags = tuple(tag for tag in tags if all(_fits(x.sizes, *tag) for x in stored))
         accepted = tags and typed.dtype in features.dtypes and (features.resizes or not dynamic)
         expressible(accepted, f"the partitioner does not take {call.name} with these arguments")
         if call.name in (_CAST, "aten.expand_copy.default"):
@@ -218,6 +222,13 @@ class _Lowering:
                 tags = _narrowed(tags, [self._tag(index)], tags)
             tags = self._wanted(self.tensors(call.args[-1])[0], tags, allowed)
             call.args = [self._as(i, apart.get(i, tags)[0], call) for i in call.args]
+
+
+def _fits(sizes: Sequence[int], storage: str, packing: str) -> bool:
+    if storage == "buffer":
+        return True
+    extents = Layout(tuple(sizes), PACKED_DIMS.index(packing), storage).extents
+    return all(size <= most for size, most in zip(extents, _TEXTURE_LIMITS))
 
 
 def _narrowed(tags: _Tags, others: Sequence[Any], otherwise: _Tags) -> _Tags:

@@ -60,8 +60,7 @@ def guard_layout(x: torch.Tensor) -> None:
     dims = [(n, step) for n, step in zip(x.shape, x.stride()) if not statically_known_true(n == 1)]
     # PyTorch's strides take a size of 0 for 1.
     dense = [
-        statically_known_true(a == torch.sym_max(1, size) * b)  # type: ignore[no-untyped-call]
-        or a == size * b
+        statically_known_true(a == torch.sym_max(1, size) * b) or a == size * b
         for (_, a), (size, b) in itertools.pairwise([*dims, (1, 1)])
     ]
     if all(map(statically_known_true, dense)):

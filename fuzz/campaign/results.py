@@ -15,7 +15,7 @@ from texeltwin.fuzz.child_process import ChildProcess
 from texeltwin.fuzz.child_process.bug_report import bug_report, write_beside
 from texeltwin.fuzz.generate.cases import ALL_OPS
 from texeltwin.fuzz.generate.plan import combinations
-from texeltwin.fuzz.reduce.causes import root_of
+from texeltwin.fuzz.reduce.roots import roots
 from texeltwin.fuzz.settings import Settings
 from texeltwin.fuzz.verdicts.finding import Finding
 from texeltwin.fuzz.verdicts.tally import Tally
@@ -107,12 +107,13 @@ class Results:
         self._merge_and_rank()
 
     def _merge_and_rank(self) -> None:
-        roots: dict[Hashable, list[Saved]] = {}
+        by_root: dict[Hashable, list[Saved]] = {}
+        root_by_cause = roots(x.finding for x in self.saved.values())
         for saved in sorted(self.saved.values(), key=lambda x: x.merit):
-            roots.setdefault(root_of(saved.finding), []).append(saved)
+            by_root.setdefault(root_by_cause[saved.finding.cause], []).append(saved)
         # Within a rank, the plainest failure is the one that users are likeliest to meet.
         ranked = sorted(
-            roots.values(),
+            by_root.values(),
             key=lambda x: (x[0].merit[0], len(x[0].finding.traits), x[0].finding.cause),
         )
         self.findings = {best.finding.cause: best for best, *_ in ranked}

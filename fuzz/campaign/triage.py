@@ -8,6 +8,7 @@ from texeltwin.fuzz.campaign.messages import Found, Send
 from texeltwin.fuzz.reduce import causes, passes
 from texeltwin.fuzz.reduce.known import allows_error, has_cause
 from texeltwin.fuzz.reduce.reducer import Reducer, same_cause, size
+from texeltwin.fuzz.reduce.roots import root_of
 from texeltwin.fuzz.settings import KnownFailure
 from texeltwin.fuzz.verdicts.finding import Finding
 from texeltwin.fuzz.verdicts.verdict import Failure, Judge
@@ -66,7 +67,7 @@ class Triage:
         finding = failure.finding
         if self._is_known(finding, finding):
             return
-        kept = self.kept.setdefault(causes.root_of(finding), [])
+        kept = self.kept.setdefault(root_of(finding), [])
         # A grave error takes the place of a slight one.
         if is_new := not {(finding.cause, False), (finding.cause, finding.is_slight)} & {*kept}:
             kept.append((finding.cause, finding.is_slight))
@@ -86,14 +87,14 @@ class Triage:
 
     def _is_wanted(self, finding: Finding, case: Case) -> bool:
         """Whether the case is the first of its cause, or is one of a few that differ."""
-        kept = self.kept.get(causes.root_of(finding), [])
+        kept = self.kept.get(root_of(finding), [])
         if not (finding.is_named_by_message or any(cause == finding.cause for cause, _ in kept)):
             return True
         return len(kept) < _CASES_KEPT and (finding.cause, _form(case)) not in kept
 
     def _count(self, finding: Finding) -> None:
         """A message's first case stands for the related ops that have none of their own."""
-        kept = [cause for cause, _ in self.kept[causes.root_of(finding)]]
+        kept = [cause for cause, _ in self.kept[root_of(finding)]]
         self._send({"seen": {finding.cause if finding.cause in kept else kept[0]: 1}})
 
     def _is_old(self, failure: Failure) -> bool:
@@ -132,7 +133,7 @@ class Triage:
         if self._is_known(finding, finding):
             return False
         if is_wanted := self._is_wanted(finding, failure.case):
-            kept = self.kept.setdefault(causes.root_of(finding), [])
+            kept = self.kept.setdefault(root_of(finding), [])
             self._save(failure, intermittent, sum(cause == finding.cause for cause, _ in kept))
             kept.append((finding.cause, _form(failure.case)))
         self._count(finding)

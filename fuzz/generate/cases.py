@@ -17,7 +17,7 @@ from texeltwin.fuzz.generate.draft import GENERATORS, MAX_NODES, WEIGHTS, Draft,
 from texeltwin.fuzz.generate.large import generate_large
 from texeltwin.fuzz.generate.tiers import Tier
 from texeltwin.fuzz.verdicts.ordinary import made_ordinary
-from texeltwin.reference.dtypes import DTYPES
+from texeltwin.reference.dtypes import DTYPES, FLOATS
 from texeltwin.reference.graph import Graph, Placement, State
 from texeltwin.reference.inputs import Input
 from texeltwin.reference.op import Meta
@@ -27,6 +27,7 @@ from texeltwin.reference.strides import Arrangement, arranged
 
 ALL_OPS = tuple(OPS)
 _MAX_WORK = 2**26
+_INFINITE_AT_ZERO = ("rsqrt", "log", "log10", "reciprocal")
 _MORE = st.integers(0, 6)
 # Orders in which to run the scenarios. Each shrinks, grows or both, and some repeat a shape.
 _SEQUENCES = ((1, 0), (0, 1), (1, 2), (2, 1), (0, 2, 0), (1, 0, 1), (1,), (2, 0), (0, 1, 2))
@@ -72,6 +73,13 @@ class _SupportedDraft(Draft):
 
     def in_buffer(self, x: Value, packed_dim: int) -> Value:
         return super().in_buffer(x, packed_dim) if self.support.layouts else x
+
+    def with_spoilt_padding(self, x: Value) -> Value:
+        ops = [op for op in _INFINITE_AT_ZERO if self.allows(op)]
+        if not (ops and x.dtype in FLOATS and x.name in self.fillers and self.chance(20)):
+            return x
+        self.fillers[x.name] = self._filler("positive", x.dtype), self.fillers[x.name][1]
+        return self.node(self.pick(ops), x)
 
     def dtype(self, dtypes: Sequence[str] = DTYPES) -> str:
         # There is room for few ops, so they start in the last one's dtype, to make a chain.

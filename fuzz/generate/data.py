@@ -49,6 +49,8 @@ _FLOAT_KINDS: dict[str, Callable[[Random, int, int], Array]] = {
 KINDS = tuple(_FLOAT_KINDS)
 # A kind that mixes all the others element by element, with edge values for elementwise functions.
 MIXTURE = "mixture"
+# A kind in which most elements are minus infinity, as after a mask.
+MASKED = "masked"
 # Mixing is slow, so a larger tensor repeats this many elements.
 _MIXED = 8192
 _INGREDIENTS: tuple[Callable[[Random, int, int], Array], ...] = (
@@ -85,6 +87,8 @@ def fill(kind: str, rng: Random, shape: Shape, dtype: str) -> Array:
         else:
             parts = [_integers(name, rng, count, dtype) for name in ("whole", "wide", "special")]
         values = np.choose(rng.integers(len(parts), size=count), parts)
+    elif kind == MASKED and dtype in FLOATS:
+        values = np.where(rng.random(count) < 0.85, -np.inf, rng.standard_normal(count))
     elif dtype in FLOATS:
         values = _FLOAT_KINDS[kind](rng, count, np.finfo(dtype).maxexp)
     elif dtype == "bool":

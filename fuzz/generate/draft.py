@@ -73,6 +73,8 @@ OpGenerator = Callable[["Draft", str, str], Value]
 GENERATORS: dict[str, OpGenerator] = {}
 WEIGHTS: dict[str, int] = {}
 FAMILIES: dict[str, str] = {}
+# Ops that runtimes usually make from another op's kernel, and that op.
+VARIANT_OF: dict[str, str] = {}
 # By op: from a node and its graph, the kind of kernel that runtimes usually have for such a node.
 KERNEL_CLASSES: dict[str, Callable[[Node, Graph], str]] = {}
 
@@ -190,6 +192,10 @@ class Draft:
 
     def in_buffer(self, x: Value, packed_dim: int) -> Value:
         self.placements[x.name] = Placement("buffer", packed_dim)
+        return x
+
+    def with_spoilt_padding(self, x: Value) -> Value:
+        """Perhaps an op of x that leaves no finite number in padding. Poison does that anyway."""
         return x
 
     def _name(self, prefix: str) -> str:

@@ -1,8 +1,6 @@
 """Names the cause of a black box's failure: the guilty node, and the traits that it needs."""
 
-import math
 import time
-from collections.abc import Hashable
 
 import texeltwin.fuzz.generate.ops  # noqa: F401  Fills the registry.
 from texeltwin.formats.case import Case
@@ -13,7 +11,7 @@ from texeltwin.fuzz.reduce.calls import narrow
 from texeltwin.fuzz.reduce.edits import all_metas
 from texeltwin.fuzz.reduce.reducer import Predicate, Reducer, any_failure, keeps_error, size
 from texeltwin.fuzz.reduce.traits import data_traits, graph_traits
-from texeltwin.fuzz.verdicts.finding import Finding, Kind
+from texeltwin.fuzz.verdicts.finding import Kind
 from texeltwin.fuzz.verdicts.verdict import Failure, Judge
 from texeltwin.reference.dtypes import FLOATS
 from texeltwin.reference.errors import Error
@@ -108,19 +106,3 @@ def shrink(reducer: Reducer, seconds: float) -> None:
     passes.shorten_dims(reducer, time.monotonic() + seconds)
     if size(reducer.failure.case) < before:
         make_plain(reducer)
-
-
-def _number_kind(x: float) -> str:
-    return "NaN" if math.isnan(x) else "infinite" if math.isinf(x) else "finite"
-
-
-def root_of(finding: Finding) -> Hashable:
-    """A key that is equal for causes which one mistake is likely to explain."""
-    if finding.is_named_by_message:
-        return finding.symptom, FAMILIES.get(finding.op)
-    if finding.shader or finding.got is None or finding.expected is None:
-        return finding.cause
-    expected = _number_kind(finding.expected)
-    if expected == "NaN" and "NaN" in finding.traits:
-        return "NaN is dropped"
-    return finding.cause

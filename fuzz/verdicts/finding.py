@@ -13,6 +13,7 @@ from texeltwin.reference.estimate import Estimate
 
 # In place of an op, for a fault that shows in one of the graph's outputs and in no node.
 OUTPUT = "output"
+_NUMBERS = ("got", "expected", "bound", "error")
 
 
 class Kind(StrEnum):
@@ -177,6 +178,8 @@ class Finding:
         given = ((x.name, plain[x.name]) for x in fields(cls) if x.name in plain)
         values: dict[str, Any] = {k: tuple(x) if isinstance(x, list) else x for k, x in given}
         values["kind"] = Kind(values["kind"])
+        # JSON has NaN and infinity only as text.
+        values |= {k: float(values[k]) for k in _NUMBERS if isinstance(values.get(k), str)}
         return cls(**values)
 
 

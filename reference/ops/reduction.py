@@ -37,7 +37,7 @@ def length_along(x: Meta, *, dim: int, **_: Any) -> int:
 
 
 def total(x: Array, *, dims: Shape, keepdim: bool) -> Array:
-    return np.asarray(x.sum(dims, keepdims=keepdim))
+    return np.asarray(np.add.reduce(x, dims, keepdims=keepdim))
 
 
 def sum_error(add: Callable[[Array], Array], x: Estimate) -> Array:
@@ -142,7 +142,7 @@ def position_error(candidates: Array, errors: Array, axis: Any) -> Array:
     floor = (candidates - errors).max(axis, keepdims=True)
     rivals = ~(candidates + errors < floor)
     uncertain = (rivals.sum(axis) > 1) & (rivals & (errors > 0)).any(axis)
-    return np.where(uncertain | (errors == np.inf).any(axis), np.inf, 0.0)
+    return np.asarray(np.where(uncertain | (errors == np.inf).any(axis), np.inf, 0.0))
 
 
 def _declare_extreme(name: str, pick: Any, locate: Any, sign: int) -> None:

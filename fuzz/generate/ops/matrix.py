@@ -51,7 +51,7 @@ def with_fusable_ops(draft: Draft, x: Value, normalizable: bool = False) -> Valu
 def sliced_or_padded(draft: Draft, x: Value, dims: Sequence[int]) -> Value:
     """Now and then slice x or pad it unevenly, which backends like to fold into a product."""
     if not draft.chance(12):
-        return x
+        return draft.with_spoilt_padding(x)
     dim = draft.pick(dims) % x.rank
     if draft.chance(50) and x.least[dim] > 1 and draft.allows("slice"):
         return draft.view("slice", x, dim=dim, start=1, end=None, step=draft.pick((1, 1, 2)))

@@ -1,10 +1,11 @@
-from texeltwin.fuzz.generate.draft import MODERATE, Draft, Value, generates
+from texeltwin.fuzz.generate.draft import MODERATE, VARIANT_OF, Draft, Value, generates
 from texeltwin.fuzz.generate.ops.movement import HAS_DIMS
 from texeltwin.fuzz.generate.ops.reduction import along_one_dim, offset_data
 
 _EPSILONS = (1e-5, 1e-3, 0.5, 1e-12)
 
 generates("softmax", "log_softmax", weight=2, family="along one dim")(along_one_dim)
+VARIANT_OF["log_softmax"] = "softmax"
 
 
 @generates("layer_norm", "rms_norm", weight=2, family="norm")

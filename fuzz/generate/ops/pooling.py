@@ -1,7 +1,10 @@
 from typing import Any
 
-from texeltwin.fuzz.generate.draft import Draft, Value, generates
+from texeltwin.fuzz.generate.data import MASKED
+from texeltwin.fuzz.generate.draft import VARIANT_OF, Draft, Value, generates
 from texeltwin.reference.ops.convolution import span
+
+VARIANT_OF["max_pool2d_indices"] = "max_pool2d"
 
 
 def _axis(draft: Draft, least: int, dilates: bool) -> tuple[int, int, int, int]:
@@ -13,7 +16,8 @@ def _axis(draft: Draft, least: int, dilates: bool) -> tuple[int, int, int, int]:
 
 @generates("max_pool2d", "max_pool2d_indices", "avg_pool2d", weight=3, family="pool")
 def pool(draft: Draft, op: str, dtype: str) -> Value:
-    x = draft.tensor(dtype, (3, 4), least=1)
+    is_masked = op != "avg_pool2d" and draft.chance(25)
+    x = draft.tensor(dtype, (3, 4), least=1, kind=MASKED if is_masked else None)
     kernel, stride, padding, dilation = zip(
         *(_axis(draft, n, op != "avg_pool2d") for n in x.least[-2:])
     )

@@ -1,6 +1,8 @@
-from texeltwin.fuzz.generate.draft import Draft, Value, classifies, generates
+from texeltwin.fuzz.generate.draft import VARIANT_OF, Draft, Value, classifies, generates
 from texeltwin.fuzz.generate.ops.movement import HAS_DIMS, any_dim, some_dims
 from texeltwin.reference.graph import Graph, Node
+
+VARIANT_OF.update(amin="amax", argmin="argmax", mean="sum")
 
 
 def offset_data(draft: Draft, centres: bool) -> str | None:

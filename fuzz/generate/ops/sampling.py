@@ -11,11 +11,13 @@ def upsample(draft: Draft, op: str, dtype: str) -> Value:
     x = draft.tensor(dtype, (3, 4), least=1)
     size: list[Any] = []
     scales = []
+    is_sized = draft.chance(40)  # As `interpolate` is given sizes or factors, and never both.
     for own in x.dims[-2:]:
         # The last two may give the same size or twice it, which PyTorch treats apart.
         scale = draft.pick((None, 2.0, None, 1.5, 0.7 if min(own) > 1 else None, None, 1.1, 2.1))
-        scales.append(scale)
-        fixed = draft.integer(1, min(2 * own[0] + 1, 20))
+        scales.append(scale := None if is_sized else scale)
+        # A size of 1 is a case of its own, since aligning corners divides by the size less one.
+        fixed = 1 if draft.chance(25) else draft.integer(1, min(2 * own[0] + 1, 20))
         size.append(draft.symbol(tuple(int(n * scale) for n in own)) if scale else fixed)
     attrs = {"align_corners": draft.chance(50)} if op == "upsample_bilinear2d" else {}
     return draft.node(op, x, size=tuple(size), scales=tuple(scales), **attrs)
