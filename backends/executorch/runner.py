@@ -67,7 +67,7 @@ def _output(entry: Record, data: bytes, shape: Shape) -> Array:
     return flat.reshape([shape[dim] for dim in order]).transpose(inverse(order)).copy()
 
 
-def _raise_for(outcome: Outcome) -> None:
+def _error_of(outcome: Outcome) -> Exception:
     """`executor_runner` aborts on any error, so only its log tells one from a crash."""
     status, log = outcome.status or 0, outcome.log
     lines = [x.strip() for x in log.splitlines() if x.strip() and not x.startswith("I ")]
@@ -78,19 +78,19 @@ def _raise_for(outcome: Outcome) -> None:
     ]
     said = "\n  ".join(lines[-6:])
     if status in _CANNOT_START or "CANNOT LINK EXECUTABLE" in log:
-        raise LinkError(f"the runner cannot start: {said}")
+        return LinkError(f"the runner cannot start: {said}")
     if re.search(r"DEVICE_LOST|returned -4\b", log):
-        raise DeviceLostError(said)
+        return DeviceLostError(said)
     if missing := re.search(r"Backend \w+ is not registered|Missing operator.*", log):
-        raise LimitError(f"the runner's build cannot load it: {missing[0]}")
+        return LimitError(f"the runner's build cannot load it: {missing[0]}")
     if thrown := re.search(r"(?:what\(\):|uncaught exception of type \S+)\s*(.*)", log):
-        raise RuntimeError(thrown[1])
+        return RuntimeError(thrown[1])
     if "Execution of method" in log:
-        raise DataError(said)  # The judge knows whether the data really were invalid.
+        return DataError(said)  # The judge knows whether the data really were invalid.
     if "Loading of method" in log or status <= 128:
-        raise RuntimeError(said or f"exit status {status}")
+        return RuntimeError(said or f"exit status {status}")
     how = signal.strsignal(status - 128) if status - 128 in signal.valid_signals() else None
-    raise CrashError("\n  ".join(filter(None, [how or f"exit status {status}", said])))
+    return CrashError("\n  ".join(filter(None, [how or f"exit status {status}", said])))
 
 
 class RunnerMethod:
@@ -138,7 +138,7 @@ class RunnerMethod:
     def run(self, inputs: Sequence[Any], shapes: Callable[[], Sequence[Shape]]) -> list[Any]:
         outcome = self._runner.outcome(self.job(inputs))
         if outcome.status != 0:
-            _raise_for(outcome)
+            raise _error_of(outcome)
         wanted, outputs = iter(shapes()), list[Any]()
         for i, entry in enumerate(self._outputs):
             if entry.kind == "Tensor" and f"{i}.bin" not in outcome.files:
@@ -201,7 +201,7 @@ class Runner:
         variables = "".join(f"{name}={x} " for name, x in LOADER_LOG.items())
         try:
             if (outcome := self.outcome(job._replace(script=variables + job.script))).status:
-                _raise_for(self.outcome(job))
+                raise _error_of(self.outcome(job))
         except (CrashError, DataError, HangError, LimitError, RuntimeError) as error:
             raise DeviceError(f"the runner cannot run even the simplest program: {error}") from None
         if delegate != "vulkan":

@@ -18,6 +18,8 @@ from texeltwin.reference.errors import Error
 from texeltwin.reference.graph import Graph, Node
 from texeltwin.reference.op import Meta
 
+# The start of the trait of a failure that needs another node before the guilty one.
+EARLIER = "an earlier"
 _LARGEST_HALF = 65504
 # These come from how a runtime handles its tensors, whichever op it runs.
 _OF_NO_OP = (Kind.ALIASING, Kind.PLACEMENT_IGNORED, Kind.DEVICE_FAULT)
@@ -42,7 +44,7 @@ def _with_traits(failure: Failure) -> Failure:
         return failure.with_finding(op="", traits=(trait,))
     has = {
         "integers": not last.definition.moves and last.working_dtype(graph.bounds) not in FLOATS,
-        **dict.fromkeys(sorted(f"an earlier {FAMILIES[x.op]}" for x in nodes[:-1]), True),
+        **dict.fromkeys(sorted(f"{EARLIER} {FAMILIES[x.op]}" for x in nodes[:-1]), True),
         "a second run": finding.step > 0 and not (graph.states or is_dynamic(graph)),
         "resizing": is_dynamic(graph),
     }
