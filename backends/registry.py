@@ -20,7 +20,7 @@ from texeltwin.reference.errors import Error
 from texeltwin.reference.protocol import Backend
 
 ENTRY_POINTS = "texeltwin.backends"
-# After an ExecuTorch backend's name. Being part of the name, it works wherever a name does.
+# This suffix to an ExecuTorch backend's name selects its exporter, wherever a name is taken.
 EXPORT = "+export"
 # A user's class or function gets each of these that it has a parameter for.
 _MAKER_OPTIONS = ("device", "validate", "runner", "library")
@@ -42,12 +42,12 @@ class Target:
     runner: str | None = None
     # Separately built parts of the runtime, to load into it.
     library: tuple[Path, ...] = ()
-    # In place of the one that the backend declares, as `Arithmetic.parse` reads it.
+    # Replaces the arithmetic that the backend declares. It is text for `Arithmetic.parse`.
     arithmetic: str | None = None
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those beside the backend's name that are set."""
+        """The fields that are set, other than the backend's name."""
         unset = vars(Target(self.backend))
         return {name: x for name, x in vars(self).items() if x != unset[name]}
 
@@ -66,7 +66,7 @@ class Target:
             yield
 
     def require_honoured(self, honoured: Collection[str] = ()) -> None:
-        """A run that ignored an option would pass for a test of something that it never ran."""
+        """Refuse any other option. Ignoring one would pass a test of something that never ran."""
         if ignored := [name for name in self.options if name not in honoured]:
             names = " or ".join(f"`{name}`" for name in ignored)
             is_foreign = self.backend == Target.backend and {"runner", "library"} & {*ignored}

@@ -19,7 +19,8 @@ from typing import NamedTuple, NoReturn
 from texeltwin.reference.errors import Error, LinkError, require
 
 _READY, _PING = "texeltwin is ready", "ping"
-# When its input ends, as it does if the link drops, it stops its commands and removes its folder.
+# The remote shell's loop. When its input ends, as it does if the link drops, it stops its commands
+# and removes its folder.
 _SERVER = (
     'base=${TMPDIR:-/data/local/tmp}; [ -d "$base" ] || base=/tmp; '
     'd=$(mktemp -d "$base/texeltwin.XXXXXX") || exit; '
@@ -39,16 +40,16 @@ _ANSWER_SECONDS = 60.0
 class Job(NamedTuple):
     # Shell code. Its files are in the folder "$files", and what it writes must start with "$out-".
     script: str
-    # By a name that is made from the contents, so that a file is not sent twice in a row.
+    # Its input files, each named by a hash of its contents, so that none is sent twice in a row.
     files: Mapping[str, bytes] = {}
 
 
 class Outcome(NamedTuple):
-    # As a shell gives it, or None if the job hung.
+    # The exit status as a shell gives it, or None if the job hung.
     status: int | None
     # Its standard output and error.
     log: str = ""
-    # By the end of each name, after "$out-".
+    # The files that it wrote, by the part of each name after "$out-".
     files: Mapping[str, bytes] = {}
 
 
@@ -192,7 +193,7 @@ class Shell:
         self._line(None)  # It has all arrived. Over a slow link, that can take any time.
 
     def _run(self, jobs: Sequence[Job], seconds: float) -> dict[int, Outcome]:
-        """The outcome of each job, of only the first that hangs, or of none if the link lags."""
+        """Every job's outcome. After a hang, only that job's, and after a stalled link, none."""
         self._send_batch(jobs)
         statuses = []
         for i in range(len(jobs)):

@@ -30,7 +30,7 @@ class Support:
     empty: bool = True
     # Whether to draw storages, packings and `Options`. Most backends choose their own.
     layouts: bool = False
-    # Of a generated graph.
+    # The most nodes that a generated graph may have.
     max_nodes: int = 4
     # Any further condition. It is pickled, so it must be a function that can be imported.
     accepts: Callable[[Graph], bool] | None = None
@@ -48,7 +48,7 @@ class Support:
         require(self.max_nodes > 0, "max_nodes must be at least 1")
 
     def usable(self, ops: Collection[str]) -> tuple[str, ...]:
-        """Those of these ops that it has, in some dtype."""
+        """The given ops that the backend supports in at least one dtype."""
         kept = tuple(x for x in ops if x in self.ops and set(OPS[x].dtypes) & set(self.dtypes))
         require(kept, f"the backend supports none of these ops, only: {', '.join(self.ops)}")
         return kept
@@ -82,12 +82,14 @@ class Guarded:
         self.runs_files = bool(getattr(backend, "runs_files", False))
         for hook in ("witness", "bug_report", "prefetch", "set_timeout"):
             setattr(self, hook, getattr(backend, hook, None))
-        # So that no report of a pass hides what was allowed.
+        # Reports name a looser arithmetic, so that a pass does not hide what was allowed.
         looser = f", judged with {self.arithmetic}" if str(self.arithmetic) else ""
         self._backend, self.description = backend, f"{backend.description}{looser}"
 
     def compile(self, graph: Graph, options: Options) -> Program:
-        if graph.file and self.runs_files:  # `support` is about the graphs that it can write.
+        if (
+            graph.file and self.runs_files
+        ):  # A file runs as it is. `support` limits only the graphs that need writing.
             return self._backend.compile(graph, options)
         if lacking := dict.fromkeys(self.support.lacks(graph)):
             raise LimitError(f"{self.description} does not support {', '.join(lacking)}")
@@ -114,7 +116,7 @@ class BackendInfo(NamedTuple):
     is_black_box: bool
     # It runs the very file that a graph was read from.
     runs_files: bool
-    # It runs programs elsewhere, so it takes them in batches and tells a hang by itself.
+    # It runs programs elsewhere, so it takes them in batches and detects hangs itself.
     is_remote: bool
 
     @classmethod

@@ -125,7 +125,7 @@ class RunnerBackend(ExecuTorchBackend):
         self._runner.timeout = seconds
 
     def prefetch(self, builds: Sequence[tuple[Graph, Sequence[Arguments | None]]]) -> None:
-        """Make these runs in one batch, for `run` to find done."""
+        """Make these runs in one batch, and keep their results until `run` asks for them."""
         jobs = []
         for graph, steps in builds:
             with contextlib.suppress(UnsupportedError):

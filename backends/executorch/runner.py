@@ -35,7 +35,7 @@ from texeltwin.reference.errors import (
     LinkError,
 )
 
-# Every run compiles, so it gets this many timeouts until one has hung.
+# Every run compiles its shaders, so it may take this many times the timeout until one has hung.
 _SLOW_TIMEOUTS = 10
 _BATCH_BYTES = 64 << 20
 # Outcomes that were fetched ahead and never asked for are dropped, beyond this many.
@@ -114,7 +114,7 @@ class RunnerMethod:
         return f'{self._command} --inputs="{",".join(paths)}"' if paths else self._command
 
     def _from_the_start(self) -> str:
-        """All the runs in one process. Its first output shows that it has read a run's inputs."""
+        """A script for all runs so far, in one process. Each waits for the last one's output."""
         paths = [f"$out.in{i}" for i in range(len(self._inputs))]
         first = f'"$out-{[x.kind for x in self._outputs].index("Tensor")}.bin"'
         wait = f'; until [ -e {first} ] || [ -e "$out-end" ]; do sleep 0.02; done; rm -f {first}; '
@@ -155,7 +155,7 @@ class Runner:
         start, self.command = parse_command(spec)
         self._shell, self.name = Shell(start), "ExecuTorch through a runner"
         self.timeout, self._slow_timeouts = 30.0, _SLOW_TIMEOUTS
-        # By script, which names all of a job's files.
+        # Outcomes that were fetched ahead, by the job's script, which names all of its files.
         self._waiting: dict[str, Outcome] = {}
 
     def load(self, executable: Executable, is_stateful: bool = False) -> RunnerMethod:

@@ -31,7 +31,7 @@ def as_tensors(arguments: Arguments) -> list[Tensor]:
 
 
 class GraphModule(torch.nn.Module):
-    """It takes `as_tensors` of the arguments."""
+    """The graph as a module. Call it with `as_tensors(arguments)`."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class EagerProgram:
         try:
             return [x.numpy().copy() for x in self._module(*as_tensors(arguments))]
         except (RuntimeError, IndexError) as error:
-            # It lacks some kernels, and invalid data has no true result.
+            # PyTorch lacks some kernels, and invalid data has no true result.
             raise LimitError(str(error)) from None
 
     def reset(self) -> None:
@@ -72,7 +72,7 @@ class EagerProgram:
 
 
 class EagerBackend:
-    """The witness for a finding in ExecuTorch, which stands only if this one passes its case."""
+    """A second opinion: a finding in ExecuTorch stands only if this backend passes its case."""
 
     description = f"eager PyTorch {torch.__version__}"
     support = Support(state=False, forks=True)

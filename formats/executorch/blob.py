@@ -29,8 +29,8 @@ class Context:
     label: str
     named: Callable[[str], memoryview]
     specs: Mapping[str, memoryview] = field(default_factory=dict)
-    # The blob fills these in, by the number of each value that is written only once: the ways to
-    # get it from the graph, the best first, and whether it could be made a further output.
+    # Filled in as the blob is read, for each of its values that is written only once: where the
+    # graph has that value, the best place first, and whether the blob could output it too.
     held: dict[int, list[Held]] = field(default_factory=dict)
     intermediates: list[int] = field(default_factory=list)
 
@@ -102,7 +102,7 @@ class BlobWriter:
 
     def add(self, array: Array | memoryview, key: str | None = None) -> int:
         self.constants.append(Record(offset=len(self._data), size=array.nbytes, key=key))
-        # XNNPACK reads a vector's length past the end of a tensor.
+        # XNNPACK may read up to one SIMD vector past the end of a tensor.
         self._data += array.tobytes() + bytes(ALIGNMENT + -array.nbytes % ALIGNMENT)
         return len(self.constants) - 1
 

@@ -28,7 +28,7 @@ _DELEGATES: dict[str, Callable[[memoryview, Context], Blob]] = {
     "XnnpackBackend": XnnpackBlob,
     "MPSBackend": MpsBlob,
 }
-# By bytes 4 to 8 of a bare blob.
+# A bare blob is recognised by its bytes 4 to 8.
 BLOB_DELEGATES = {
     **dict.fromkeys([schemas.VULKAN_MAGIC, *schemas.VULKAN.identifiers], "VulkanBackend"),
     **dict.fromkeys([schemas.XNNPACK_MAGIC, *schemas.XNNPACK.identifiers], "XnnpackBackend"),

@@ -58,7 +58,7 @@ class ProgramData(Segmented):
         return inline
 
     def tensor_bytes(self, tensor: Record) -> memoryview | None:
-        """What starts with the tensor's stored elements, if it has any."""
+        """Bytes that start with the tensor's stored elements, if it has any."""
         root, extra = self.root, tensor.extra
         if extra and extra.external:
             return self.by_key(extra.name)

@@ -55,7 +55,7 @@ class VulkanBlob:
         return Meta(entry.sizes, entry.dtype) if entry.kind == "Tensor" else None
 
     def _staged(self, index: int) -> Meta:
-        """As the caller holds it. An integer may come as a tensor of one element."""
+        """A value as the caller holds it. An integer may come as a tensor of one element."""
         entry = self._entry(index)
         if entry.kind != "Tensor":
             return Meta((1,), "int32")

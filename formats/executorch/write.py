@@ -97,7 +97,7 @@ def allocate(plan: Record, tensor: Record) -> None:
     start = round_up(plan.arena_sizes[1], ALIGNMENT)
     high, low = divmod(start, 2**32)
     tensor.allocation = Record(arena=1, offset_low=low, offset_high=high)
-    # XNNPACK reads a vector's length past the end of a tensor.
+    # XNNPACK may read up to one SIMD vector past the end of a tensor.
     plan.arena_sizes[1] = start + round_up(tensor_size(tensor) + ALIGNMENT, ALIGNMENT)
 
 

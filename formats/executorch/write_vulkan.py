@@ -26,7 +26,7 @@ INTEGER = Meta((1,), "int32")
 _PRODUCTS_AND_NORMS = (
     "mm bmm addmm linear convolution native_layer_norm _native_batch_norm_legit_no_training"
 )
-# These pack their own constants, but for the argument at this position.
+# These ops prepack their own constants, except for the argument at the given position.
 _PREPACKING = {f"aten.{name}.default": 0 for name in _PRODUCTS_AND_NORMS.split()}
 _PREPACKING |= {"aten.embedding.default": 1, "et_vk.rms_norm.default": 0}
 
@@ -40,7 +40,7 @@ class _Value(NamedTuple):
 class _Call(NamedTuple):
     name: str
     arguments: Sequence[Any]
-    # The results around the one that we want, which stands here as None.
+    # For ops with several results: None marks the one that we want, among the others.
     results: Sequence[Meta | None] = ()
 
 

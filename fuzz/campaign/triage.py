@@ -93,7 +93,7 @@ class Triage:
         return len(kept) < _CASES_KEPT and (finding.cause, _form(case)) not in kept
 
     def _count(self, finding: Finding) -> None:
-        """A message's first case stands for the related ops that have none of their own."""
+        """Count it under its own cause or, if that kept no case, under the first of its root."""
         kept = [cause for cause, _ in self.kept[root_of(finding)]]
         self._send({"seen": {finding.cause if finding.cause in kept else kept[0]: 1}})
 

@@ -195,7 +195,7 @@ class Draft:
         return x
 
     def with_spoilt_padding(self, x: Value) -> Value:
-        """Perhaps an op of x that leaves no finite number in padding. Poison does that anyway."""
+        """For a black box, perhaps an op of x that is infinite in padding. Ours has poison."""
         return x
 
     def _name(self, prefix: str) -> str:

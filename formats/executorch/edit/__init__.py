@@ -58,7 +58,7 @@ class Cutter:
         return site in self._file.held and self._file.held[site].name in self._tensors
 
     def computing(self, scope: int) -> list[int]:
-        """The numbers of the scope's calls that give such a tensor."""
+        """The numbers of the scope's calls whose results depend on the inputs."""
         calls = self.calls(scope)
         writes = enumerate(calls.writes if calls else ())
         return [i for i, own in writes if any(self._is_tensor(Site(scope, x)) for x in own)]

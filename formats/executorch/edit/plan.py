@@ -91,7 +91,7 @@ class PlanCalls(Calls):
         return [label for labels in own for label in labels]
 
     def _copy(self, private: Collection[int]) -> Record:
-        """A plan to change, in which the `private` values and their views have moved apart."""
+        """A copy of the plan, with new memory for each `private` value and its views."""
         plan = changed(self._plan, values=[Record(value=changed(x)) for x in self._entries])
         for tensor in (plan.values[x].value for x in private if self._entries[x].kind == "Tensor"):
             allocate(plan, tensor)
