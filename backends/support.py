@@ -87,9 +87,8 @@ class Guarded:
         self._backend, self.description = backend, f"{backend.description}{looser}"
 
     def compile(self, graph: Graph, options: Options) -> Program:
-        if (
-            graph.file and self.runs_files
-        ):  # A file runs as it is. `support` limits only the graphs that need writing.
+        # A file runs as it is. `support` limits only the graphs that need writing.
+        if graph.file and self.runs_files:
             return self._backend.compile(graph, options)
         if lacking := dict.fromkeys(self.support.lacks(graph)):
             raise LimitError(f"{self.description} does not support {', '.join(lacking)}")
