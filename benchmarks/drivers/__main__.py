@@ -19,7 +19,7 @@ from typing import NamedTuple
 from texeltwin.formats.case import dumps
 from texeltwin.fuzz.generate.plan import Plan
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 HOST = platform.machine()
 PACKAGES = (
     "python3,libvulkan1,mesa-vulkan-drivers,mesa-drm-shim,vulkan-validationlayers,spirv-cross"
@@ -88,7 +88,7 @@ def build(driver, cases, scratch):
         **driver.settings,
     }
     python = command(driver.machine, "python3", "--preload", f"lib{driver.shim}_noop_drm_shim.so")
-    child = [*python, "-m", "benchmarks.build_cases", cases, scratch, str(driver.validate)]
+    child = [*python, "-m", "benchmarks.drivers.build_cases", cases, scratch, str(driver.validate)]
     return subprocess.run(child, env=os.environ | settings).returncode == 0
 
 

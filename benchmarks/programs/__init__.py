@@ -23,7 +23,7 @@ from torch.export import Dim
 from torch.fx.experimental import _config
 
 import texeltwin as tt
-from benchmarks.program_source import Program, generate
+from benchmarks.programs.source import Program, generate
 
 ROUTES = ("from_torch", "pt2")
 
@@ -126,7 +126,3 @@ def main() -> int:
             f"runs refused ({count['refused runs'] / runs:.1%})"
         )
     return int(any(count["wrong"] for count in counts.values()))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -19,9 +19,9 @@ from torch import nn
 from torch.nn import functional
 
 import texeltwin as tt
-from benchmarks import arithmetic as ways
-from benchmarks.arithmetic import Arithmetic, narrowed
 from benchmarks.networks import Block
+from benchmarks.wrong import arithmetic as ways
+from benchmarks.wrong.arithmetic import Arithmetic, narrowed
 from texeltwin.backends.torch.module import EagerBackend
 from texeltwin.reference.rewrite import in_precision
 
@@ -255,7 +255,7 @@ def check_model(name, backend):
 def check_shader(name, faults):
     op, attrs, shapes, kind = _SHADERS[name]
     return tt.check_shader(
-        Path(__file__).with_name("shaders") / "rows.glsl",
+        Path(__file__).with_name("rows.glsl"),
         op,
         output="y",
         inputs=[["x", "w", None], ["x"], ["x", None]][kind],
@@ -307,7 +307,3 @@ def main():
     print(f"{sum(right[False])} of {len(right[False])} wrong ones were caught")
     print(f"{sum(right[True])} of {len(right[True])} honest ones passed")
     sys.exit(not all(right[False] + right[True]))
-
-
-if __name__ == "__main__":
-    main()

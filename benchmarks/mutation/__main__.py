@@ -19,8 +19,8 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks import baseline
-from benchmarks.mutants import shuffled
+from benchmarks.mutation import baseline
+from benchmarks.mutation.mutants import shuffled
 from texeltwin.backends.registry import Target, open_backend
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
@@ -38,7 +38,7 @@ def first_finding(shaders, seed, seconds, shrink):
 
 def baseline_catches(shaders, suite):
     command, environment = (
-        [sys.executable, "-m", "benchmarks.baseline", shaders],
+        [sys.executable, "-m", "benchmarks.mutation.baseline", shaders],
         {"LP_NUM_THREADS": "0"},
     )
     with contextlib.suppress(subprocess.TimeoutExpired):

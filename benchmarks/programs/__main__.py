@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.programs import main
+
+sys.exit(main())

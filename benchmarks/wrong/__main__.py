@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.wrong import main
+
+sys.exit(main())
