@@ -9,7 +9,6 @@ Every run must be right or refused. It exits 1 if one is wrong, or raises anythi
 import argparse
 import contextlib
 import logging
-import sys
 import tempfile
 import warnings
 from collections import Counter

@@ -7,7 +7,6 @@ Each wrong one must be caught, and each honest one must pass. It exits 1 otherwi
 
 import argparse
 import functools
-import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -306,4 +305,4 @@ def main():
         print(f"{outcome:10} {time.monotonic() - start:5.1f} s  {name}\n{'':20}{said}", flush=True)
     print(f"{sum(right[False])} of {len(right[False])} wrong ones were caught")
     print(f"{sum(right[True])} of {len(right[True])} honest ones passed")
-    sys.exit(not all(right[False] + right[True]))
+    return not all(right[False] + right[True])

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def add_known_failures(entries: Sequence[KnownFailure]) -> Path:
     """Add the entries, in place of any for the same case, backend and device. Gives the file."""
     file, _ = find_pyproject()
     data = file.read_bytes() if file.exists() else b""
-    document, root = tomlkit.parse(data.decode("utf-8-sig").replace("\r\n", "\n")), file.parent
+    document, root = tomlkit.parse(re.sub("\r\n?", "\n", data.decode("utf-8-sig"))), file.parent
     table = document.setdefault("tool", tomlkit.table(True)).setdefault(
         "texeltwin", tomlkit.table(True)
     )
