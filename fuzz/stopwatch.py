@@ -16,11 +16,15 @@ SIZE = _RECORD.size
 
 
 class Work(IntEnum):
+    """Up to VAST, each kind of work may take ten times as long as the one before."""
+
     # In the backend, or waiting for a request.
     RUNNING = 0
     # A build, a huge run, or a first run at new shapes, when many drivers compile.
     SLOW = 1
-    JUDGING = 2
+    # A run on so many elements that a driver for CPUs can take ten minutes.
+    VAST = 2
+    JUDGING = 3
 
 
 # A child process replaces this with memory that its parent shares.

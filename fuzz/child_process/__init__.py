@@ -123,7 +123,7 @@ class ChildProcess:
             if work == Work.JUDGING:
                 if taken > _JUDGING_SECONDS:
                     raise OracleError(f"the reference gave no answer within {taken:.0f} s")
-            elif taken > (limit := timeout * (self._slow_timeouts if work == Work.SLOW else 1)):
+            elif taken > (limit := timeout * self._slow_timeouts**work):
                 self._slow_timeouts = 1  # Shrinking the case will make it hang many more times.
                 return Finding(Kind.HUNG, f"no answer within {limit:g} s")
         return None

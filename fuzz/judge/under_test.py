@@ -38,8 +38,8 @@ from texeltwin.reference.protocol import (
 )
 from texeltwin.reference.strides import arranged, arrangement
 
-# A run on an input of this many elements may take long on a CPU.
-_HUGE = 2**20
+# A run on an input of this many elements may take long on a CPU, or very long.
+_HUGE, _VAST = 2**20, 16_000_000
 Build = Callable[[Graph, Options], Program]
 
 
@@ -117,8 +117,9 @@ class ProgramUnderTest:
         shapes = tuple([x if isinstance(x, int) else x.shape for x in arguments])
         is_new = shapes not in self._shapes
         self._shapes.add(shapes)
-        is_huge = any(np.size(x) >= _HUGE for x in arguments)
-        return Work.SLOW if is_new or is_huge else Work.RUNNING
+        if (size := max(map(np.size, arguments), default=0)) >= _VAST:
+            return Work.VAST
+        return Work.SLOW if is_new or size >= _HUGE else Work.RUNNING
 
     def _lend(self, arguments: Arguments) -> list[Array | int]:
         return [x if isinstance(x, int) else arranged(x, arrangement(x)) for x in arguments]

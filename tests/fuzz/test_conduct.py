@@ -18,7 +18,7 @@ from texeltwin.formats.case import Case, dumps
 from texeltwin.fuzz import campaign
 from texeltwin.fuzz.campaign.results import Results
 from texeltwin.fuzz.child_process import ChildProcess
-from texeltwin.fuzz.judge import judge
+from texeltwin.fuzz.judge import judge, under_test
 from texeltwin.fuzz.judge.barriers import faulty_commands
 from texeltwin.fuzz.settings import Settings
 from texeltwin.reference import Graph, Input, Layout, Node, Placement, State
@@ -176,6 +176,19 @@ def test_slow_compiling_is_not_a_hang():
     with ChildProcess(Target(f"{__name__}:Slow"), timeout=1) as worker:
         assert not worker.judge(case_of(PLUS)).finding
         assert worker.judge(case_of(chain({"x": X}, ("neg", ["x"], {})))).finding.kind == "hung"
+
+
+class Sluggish(Wrapping):
+    """Its first run takes over ten timeouts, and its process takes any input for a vast one."""
+
+    def __init__(self):
+        under_test._VAST, seconds = 1, iter([5.5])
+        super().__init__(lambda run, x, _: time.sleep(next(seconds, 0)) or run(x))
+
+
+def test_a_long_run_on_a_vast_input_is_not_a_hang():
+    with ChildProcess(Target(f"{__name__}:Sluggish"), timeout=0.5) as worker:
+        assert not worker.judge(case_of(PLUS)).finding
 
 
 class Wrong(Wrapping):
