@@ -49,9 +49,8 @@ def _traced_guard(module: Callable[..., object], arguments: Arguments) -> None:
 
 class ExecuTorchBackend:
     witness = "texeltwin.backends.torch.module:EagerBackend"
-    # All three add fp16 numbers in fp16. Any file may call the CPU's floor division, which takes
-    # (a - fmod(a, b)) / b as it is, an ULP or two from a whole number (docs/faults-found.md).
-    arithmetic = Arithmetic(sums="storage", relative={"floor_divide": 3e-7})
+    # All three add fp16 numbers in fp16.
+    arithmetic = Arithmetic(sums="storage")
 
     def __init__(self, name: str, export: bool, runtime: InProcess | Runner) -> None:
         """`name` is vulkan, xnnpack or portable. The last is always reached by exporting."""

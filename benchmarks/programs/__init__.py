@@ -25,10 +25,12 @@ import texeltwin as tt
 from benchmarks.programs.source import Program, generate
 
 ROUTES = ("from_torch", "pt2")
+# The gravest first.
+VERDICTS = ("wrong", "unstable", "refused", "right")
 
 
 class Outcome(NamedTuple):
-    # "right", "wrong" or "refused", for each run that eager PyTorch completed.
+    # One of VERDICTS for each run that eager PyTorch completed.
     runs: list[str]
     # Why the first that is not right is not.
     detail: str = ""
@@ -67,13 +69,22 @@ def _difference(got: tuple[np.ndarray, ...], want: list[np.ndarray]) -> str:
     return ""
 
 
+def _is_unstable(program: Program, runs: list[int]) -> bool:
+    """Whether eager PyTorch's last answer misses itself once the inputs move by a few ULPs."""
+    answers = []
+    for scale in (1, 1 + 2**-21):
+        module = program.module()
+        answers.append([y.numpy() for y in [module(program.input(x) * scale) for x in runs][-1]])
+    return bool(_difference(*answers))
+
+
 def judge(program: Program, route: str, backend: str, folder: Path) -> Outcome:
     runs = program.valid_runs()
     try:
         model = tt.compile(_imported(program, route, folder), backend)
     except tt.Error as error:
         return Outcome(["refused"] * len(runs), str(error), imported=False)
-    eager, results, details = program.module(), [], {}
+    eager, made, results, details = program.module(), [], [], {}
     with model:
         for run in runs:
             x = program.input(run)
@@ -83,10 +94,12 @@ def judge(program: Program, route: str, backend: str, folder: Path) -> Outcome:
                 result, detail = "refused", str(error)
             else:
                 detail = _difference(got, [y.numpy() for y in eager(x.clone())])
-                result = "wrong" if detail else "right"
+                result, made = "wrong" if detail else "right", [*made, run]
+                if "off by" in detail and _is_unstable(program, made):
+                    result = "unstable"
             results.append(result)
             details.setdefault(result, f"at {program.shapes[run]}: {detail}")
-    return Outcome(results, details.get("wrong") or details.get("refused", ""))
+    return Outcome(results, next(details[x] for x in VERDICTS if x in details))
 
 
 def outcomes(seeds: range, backend: str) -> Iterator[tuple[Program, str, Outcome]]:
@@ -109,7 +122,7 @@ def main() -> int:
     counts = {route: Counter[str]() for route in ROUTES}
     seeds = range(options.first, options.first + options.programs)
     for program, route, outcome in outcomes(seeds, options.backend):
-        verdict = next(x for x in ("wrong", "refused", "right") if x in outcome.runs)
+        verdict = next(x for x in VERDICTS if x in outcome.runs)
         counts[route].update(["programs", verdict, *(f"{x} runs" for x in outcome.runs)])
         counts[route]["refused at import"] += not outcome.imported
         if verdict != "right":
@@ -117,9 +130,10 @@ def main() -> int:
             if verdict == "wrong" or options.show:
                 print(program.source)
     for route, count in counts.items():
-        runs = sum(count[f"{x} runs"] for x in ("right", "wrong", "refused"))
+        runs = sum(count[f"{x} runs"] for x in VERDICTS)
         print(
-            f"{route}: {count['programs']} programs, {count['wrong']} wrong, {count['refused']} "
+            f"{route}: {count['programs']} programs, {count['wrong']} wrong, "
+            f"{count['unstable']} unstable in PyTorch itself, {count['refused']} "
             f"refused at import or at some shape ({count['refused'] / count['programs']:.1%}), "
             f"{count['refused at import']} of them at import; {count['refused runs']} of {runs} "
             f"runs refused ({count['refused runs'] / runs:.1%})"
