@@ -23,10 +23,11 @@ from torch.fx.experimental import _config
 
 import texeltwin as tt
 from benchmarks.programs.source import Program, generate
+from texeltwin.reference.interpreter import run_with_bounds
 
 ROUTES = ("from_torch", "pt2")
 # The gravest first.
-VERDICTS = ("wrong", "unstable", "refused", "right")
+VERDICTS = ("wrong", "rounding", "refused", "right")
 
 
 class Outcome(NamedTuple):
@@ -69,19 +70,18 @@ def _difference(got: tuple[np.ndarray, ...], want: list[np.ndarray]) -> str:
     return ""
 
 
-def _is_unstable(program: Program, runs: list[int]) -> bool:
-    """Whether eager PyTorch's last answer misses itself once the inputs move by a few ULPs."""
-    answers = []
-    for scale in (1, 1 + 2**-21):
-        module = program.module()
-        answers.append([y.numpy() for y in [module(program.input(x) * scale) for x in runs][-1]])
-    return bool(_difference(*answers))
+def _is_rounding(graph: tt.Graph, inputs: list[torch.Tensor], want: list[np.ndarray]) -> bool:
+    """Whether the last run's bounds hold PyTorch's answer, as they do for sin(a large sum)."""
+    state = {}
+    for x in inputs:
+        bounds, state = run_with_bounds(graph, [x.numpy()], state)
+    return all(x.accepts(y).all() and np.isfinite(x.error).all() for x, y in zip(bounds, want))
 
 
 def judge(program: Program, route: str, backend: str, folder: Path) -> Outcome:
     runs = program.valid_runs()
     try:
-        model = tt.compile(_imported(program, route, folder), backend)
+        model = tt.compile(graph := _imported(program, route, folder), backend)
     except tt.Error as error:
         return Outcome(["refused"] * len(runs), str(error), imported=False)
     eager, made, results, details = program.module(), [], [], {}
@@ -93,10 +93,10 @@ def judge(program: Program, route: str, backend: str, folder: Path) -> Outcome:
             except tt.Error as error:  # The state stays as it was, so eager skips this run too.
                 result, detail = "refused", str(error)
             else:
-                detail = _difference(got, [y.numpy() for y in eager(x.clone())])
-                result, made = "wrong" if detail else "right", [*made, run]
-                if "off by" in detail and _is_unstable(program, made):
-                    result = "unstable"
+                detail = _difference(got, want := [y.numpy() for y in eager(x.clone())])
+                result, made = "wrong" if detail else "right", [*made, x]
+                if "off by" in detail and _is_rounding(graph, made, want):
+                    result = "rounding"
             results.append(result)
             details.setdefault(result, f"at {program.shapes[run]}: {detail}")
     return Outcome(results, next(details[x] for x in VERDICTS if x in details))
@@ -133,7 +133,7 @@ def main() -> int:
         runs = sum(count[f"{x} runs"] for x in VERDICTS)
         print(
             f"{route}: {count['programs']} programs, {count['wrong']} wrong, "
-            f"{count['unstable']} unstable in PyTorch itself, {count['refused']} "
+            f"{count['rounding']} apart by magnified rounding, {count['refused']} "
             f"refused at import or at some shape ({count['refused'] / count['programs']:.1%}), "
             f"{count['refused at import']} of them at import; {count['refused runs']} of {runs} "
             f"runs refused ({count['refused runs'] / runs:.1%})"
