@@ -163,6 +163,7 @@ def _index_select(n: Any) -> _Call:
 
 
 def _upsample(n: Any) -> _Call:
+    expressible(len(n.x[0].meta.shape) == 4, "resizing an image that has no batch dim")
     corners = [n.align_corners] if n.op == "upsample_bilinear2d" else []
     if not any(n.scales):
         return _aten(f"{n.op}.vec", n.x[0], n.size, *corners, None)

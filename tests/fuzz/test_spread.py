@@ -60,8 +60,10 @@ def test_shards_add_up_to_the_whole_campaign(capsys):
     assert [run_here(*shard) for shard in shards] == [1, 1]
     shutil.copytree("shards/1", "shards/copy")
     assert run_here(*merge, "--json=merged.json") == 1
-    (case,) = Path("findings").glob("*.case")
-    assert [node.op for node in load_case(case).graph.nodes] == ["relu"]
+    (finding,) = read("merged.json")["findings"]
+    cases = {*Path("findings").glob("*.case")}
+    assert cases == {*map(Path, [finding["case"], *finding["other_cases"]])}
+    assert {tuple(node.op for node in load_case(x).graph.nodes) for x in cases} == {("relu",)}
     assert run_here(*shards[0][:5], "--out=whole", "--json=whole.json") == 1
     assert counts("merged.json") == counts("whole.json")
     assert read("merged.json")["graphs"] == 400
