@@ -35,10 +35,15 @@ def ncnn(module, x, precision):
     net.set_vulkan_device(0)
     allocators = device.acquire_blob_allocator(), device.acquire_staging_allocator()
     with tempfile.TemporaryDirectory() as folder:
-        torch.jit.trace(module, x[:1]).save(f"{folder}/net.pt")
+        torch.onnx.export(
+            module, (x[:1],), f"{folder}/net.onnx", external_data=False, verbose=False
+        )
         shape = f"inputshape={list(x[:1].shape)}".replace(" ", "")
         subprocess.run(
-            [pnnx.EXEC_PATH, "net.pt", shape, "fp16=0"], cwd=folder, capture_output=True, check=True
+            [pnnx.EXEC_PATH, "net.onnx", shape, "fp16=0"],
+            cwd=folder,
+            capture_output=True,
+            check=True,
         )
         if net.load_param(f"{folder}/net.ncnn.param") or net.load_model(f"{folder}/net.ncnn.bin"):
             raise RuntimeError("ncnn cannot load the converted model")
