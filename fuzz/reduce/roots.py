@@ -85,8 +85,9 @@ def roots(findings: Iterable[Finding]) -> dict[str, Hashable]:
     plainer: dict[Hashable, list[Finding]] = {}
     for x in ordered:
         others = plainer.setdefault(_code(x), [])
-        root = next((joined[root_of(y)] for y in others if _explains(y, x)), root_of(x))
-        is_general = len(families.get(_source(x), ())) >= _MANY_FAMILIES
-        joined.setdefault(root_of(x), _source(x) if is_general else root)
+        own, source = root_of(x), _source(x)
+        root = next((joined[root_of(y)] for y in others if _explains(y, x)), own)
+        is_general = len(families.get(source, ())) >= _MANY_FAMILIES
+        joined.setdefault(own, source if is_general else root)
         others.append(x)
     return {x.cause: joined[root_of(x)] for x in ordered}

@@ -166,8 +166,8 @@ def test_a_backend_that_ignores_strides_is_caught(tmp_path):
 def test_a_fault_that_needs_a_long_dim_is_found_only_by_large_cases_and_shrinks(tmp_path):
     assert not found("StopsAt4096", tmp_path, "small", 100)
     (case,) = found("StopsAt4096", tmp_path, "all", 1000).values()
-    ((x,),) = case.steps
-    assert 4096 < x.size <= 4100  # A sum that loses fewer terms is only slightly off.
+    # A sum that loses fewer than four terms is only slightly off, which is another cause.
+    assert [x.size for x in case.steps[0]] == [4100]
 
 
 def test_large_cases_reach_the_sizes_of_real_models():

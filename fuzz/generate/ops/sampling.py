@@ -15,7 +15,8 @@ def upsample(draft: Draft, op: str, dtype: str) -> Value:
     for own in x.dims[-2:]:
         # The last two may give the same size or twice it, which PyTorch treats apart.
         scale = draft.pick((None, 2.0, None, 1.5, 0.7 if min(own) > 1 else None, None, 1.1, 2.1))
-        scales.append(scale := None if is_sized else scale)
+        scale = None if is_sized else scale
+        scales.append(scale)
         # A size of 1 is a case of its own, since aligning corners divides by the size less one.
         fixed = 1 if draft.chance(25) else draft.integer(1, min(2 * own[0] + 1, 20))
         size.append(draft.symbol(tuple(int(n * scale) for n in own)) if scale else fixed)
